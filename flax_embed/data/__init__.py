@@ -1,0 +1,1 @@
+"""From cached token ids to packed, masked batches: NumPy arrays in and out."""

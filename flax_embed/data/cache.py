@@ -1,0 +1,134 @@
+"""A corpus as token ids on disk, keyed by its content and its tokenizer."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from filelock import FileLock
+
+from flax_embed.data.randomness import random_bits
+from flax_embed.errors import InputError
+from flax_embed.storage import cache_folder, replacing
+from flax_embed.text.corpus import Corpus
+from flax_embed.text.tokenizer import Tokenizer
+
+_LAYOUT = 1  # Part of the cache key: raise it when the files below change.
+_CHUNK_CHARACTERS = 1 << 20
+_MOST_HELD_OUT = 100_000
+_MANY_DOCUMENTS = 100
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TokenizedText:
+    """Documents as stretches `ids[starts[i]:ends[i]]` of one memory-mapped array."""
+
+    ids: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    counts: np.ndarray
+    """How often each id occurs in these documents."""
+    opens_word: np.ndarray | None = None
+    """Whether each of `ids` is the first piece of its word; kept for whole-word masking."""
+    units: tuple[str, ...] = ()
+    """What was taken as a document."""
+
+    @property
+    def num_tokens(self) -> int:
+        """The number of tokens in all documents."""
+        return int(self.counts.sum())
+
+    def hold_out(self, share: float = 0.05) -> tuple[Self, Self]:
+        """Splits into training text and a held-out `share`, of at most 100,000 tokens.
+
+        Whole documents are held out, or stretches of them where there are few. The choice is the
+        same in every run, so that losses compare across seeds.
+        """
+        if self.num_tokens < 2:
+            raise InputError("The corpus has one token: too little to train on and to hold out.")
+        budget = max(min(round(share * self.num_tokens), _MOST_HELD_OUT), 1)
+        starts, ends = self.starts, self.ends
+        small = (ends - starts)[ends - starts <= budget // 4]
+        if len(starts) < _MANY_DOCUMENTS or small.sum() < self.num_tokens / 2:
+            stretch = max(budget // 16, min(budget, 128))
+            cuts = [np.arange(start, end, stretch) for start, end in zip(starts, ends, strict=True)]
+            starts = np.concatenate(cuts)
+            ends = np.minimum(starts + stretch, np.repeat(ends, list(map(len, cuts))))
+        order = np.argsort(random_bits(np.arange(len(starts))))
+        order = order[(ends - starts)[order] <= budget]
+        chosen = np.sort(order[np.cumsum((ends - starts)[order]) <= budget])
+        starts, ends = starts[chosen], ends[chosen]
+        ids = np.concatenate([self.ids[a:b] for a, b in zip(starts, ends, strict=True)])
+        counts = np.bincount(ids, minlength=len(self.counts))
+        # What is left begins where a document or a gap begins, and ends likewise.
+        first, last = np.sort(np.r_[self.starts, ends]), np.sort(np.r_[self.ends, starts])
+        first, last = first[first < last], last[first < last]
+        return (
+            dataclasses.replace(self, starts=first, ends=last, counts=self.counts - counts),
+            dataclasses.replace(self, starts=starts, ends=ends, counts=counts),
+        )
+
+
+def tokenize(corpus: Corpus, tokenizer: Tokenizer, *, words: bool = False) -> TokenizedText:
+    """Returns the corpus's ids, from the cache if it has them. `words` also records word starts."""
+    key = f"{_LAYOUT} {corpus.digest} {tokenizer.digest} {words}"
+    folder = cache_folder("tokens") / hashlib.sha256(key.encode()).hexdigest()[:32]
+    dtype = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with replacing(folder) as scratch:
+                scratch.mkdir()
+                _write(scratch, corpus, tokenizer, dtype, words)
+    ids = np.asarray(np.memmap(folder / "ids", dtype, "r"))
+    bounds = np.unique(np.r_[np.fromfile(folder / "starts", "<i8"), len(ids)])  # None is empty.
+    return TokenizedText(
+        ids,
+        bounds[:-1],
+        bounds[1:],
+        np.fromfile(folder / "counts", "<i8"),
+        np.asarray(np.memmap(folder / "words", bool, "r")) if words else None,
+        tuple(json.loads((folder / "units.json").read_text())),
+    )
+
+
+def _chunks(passages: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
+    chunk, size = [], 0
+    for passage in passages:
+        chunk.append(passage)
+        size += len(passage[0])
+        if size >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _write(folder: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype, words: bool) -> None:
+    counts = np.zeros(tokenizer.size, "<i8")
+    with (
+        (folder / "ids").open("wb") as id_file,
+        (folder / "starts").open("wb") as start_file,
+        (folder / "words").open("wb") as word_file,
+    ):
+        for chunk in _chunks(corpus.passages()):
+            texts, opens = zip(*chunk, strict=True)
+            if words:
+                encodings = tokenizer.encode_with_offsets(texts)
+                pieces = [encoding.ids for encoding in encodings]
+                for encoding in encodings:
+                    word_file.write((np.diff(encoding.word_ids, prepend=-1) != 0).tobytes())
+            else:
+                pieces = tokenizer.encode(texts)
+            offsets = np.cumsum([counts.sum(), *map(len, pieces)], dtype="<i8")
+            ids = np.fromiter(itertools.chain.from_iterable(pieces), dtype)
+            id_file.write(ids.tobytes())
+            start_file.write(offsets[:-1][np.array(opens)].tobytes())
+            counts += np.bincount(ids, minlength=len(counts))
+    if not counts[tokenizer.ordinary_ids].any():
+        raise InputError(f"{corpus.name} holds no text that the tokenizer knows.")
+    (folder / "counts").write_bytes(counts.tobytes())
+    (folder / "units.json").write_text(json.dumps(sorted(set(corpus.units))))

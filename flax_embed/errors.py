@@ -1,0 +1,29 @@
+"""The error that stands for a mistake in what the caller gave us."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any, get_args
+
+
+class InputError(ValueError):
+    """A bad argument, file or folder. The command line prints it and exits with status 2."""
+
+
+def check_choice(name: str, value: object, choices: Any) -> None:
+    """Raises unless `value` is one of `choices`, a `Literal` type."""
+    allowed = get_args(choices)
+    if value not in allowed:
+        raise InputError(f"`{name}={value!r}` is not one of: {', '.join(map(str, allowed))}.")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Returns a sentence that offers the closest known word, or nothing."""
+    close = get_close_matches(word, list(known), n=1)
+    return f" Did you mean `{close[0]}`?" if close else ""
+
+
+def check_positive(**values: float) -> None:
+    """Raises unless every value is above zero."""
+    for name, value in values.items():
+        if not value > 0:
+            raise InputError(f"`{name}={value}` must be above 0.")

@@ -1,0 +1,1 @@
+"""A tokenizer and an encoder together, ready for text."""

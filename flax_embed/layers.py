@@ -1,0 +1,45 @@
+"""Flax's standard layers, over the faster and more exact functions of `ops` and `matmul`."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from flax_embed import ops
+from flax_embed.errors import InputError
+from flax_embed.matmul import matmul
+
+
+class Linear(nnx.Linear):
+    """`nnx.Linear` that multiplies in `dtype` and keeps its gradients in float32."""
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:  # type: ignore[override]
+        y = matmul(x, self.kernel[...], dtype=self.dtype or x.dtype)
+        if self.bias is None:
+            return y
+        return y + jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`nnx.LayerNorm` over the last axis, computed and returned in float32."""
+
+    def __call__(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:  # type: ignore[override]
+        scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
+        return ops.layer_norm(x, scale, bias, epsilon=self.epsilon)
+
+
+class Dropout(nnx.Dropout):
+    """`nnx.Dropout` with a cheaper mask. It follows `train()` and `eval()` in the same way."""
+
+    def __call__(  # type: ignore[override]
+        self,
+        x: Float[Array, "*shape"],
+        *,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> Float[Array, "*shape"]:
+        if not self.rate or (self.deterministic if deterministic is None else deterministic):
+            return x
+        stream = self.rngs if rngs is None else rngs[self.rng_collection]
+        if stream is None:
+            raise InputError("Dropout needs `rngs`: pass them, or pass `deterministic=True`.")
+        return ops.dropout(x, self.rate, stream())

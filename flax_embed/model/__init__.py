@@ -1,0 +1,1 @@
+"""One configuration, one encoder, its heads and their losses."""

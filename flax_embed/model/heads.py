@@ -1,0 +1,65 @@
+"""The output head, in the form that each family has for each task."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype
+from jaxtyping import Array, Float
+
+from flax_embed import init
+from flax_embed.layers import Dropout, Linear
+from flax_embed.model.config import Activation, EncoderConfig
+from flax_embed.model.layer import ACTIVATIONS, make_norm
+
+
+class Readout(NamedTuple):
+    """The factors of the logits `x @ table.T + bias`, which a loss may use more cheaply apart."""
+
+    x: Float[Array, "rows targets width"]
+    table: Float[Array, "outputs width"]
+    bias: Float[Array, " outputs"]
+
+
+class Head(nnx.Module):
+    """An optional dense layer, activation and norm; then a score for each token or label."""
+
+    def __init__(
+        self, config: EncoderConfig, table_features: int, *, dtype: Dtype, rngs: nnx.Rngs
+    ) -> None:
+        masked_lm = config.task == "masked_lm"
+        normed = masked_lm or config.modern
+        pooler: Activation = "relu" if config.family == "distilbert" else "tanh"
+        self.activation = config.activation if normed else pooler
+        dense = None
+        if normed or config.task != "tagging":
+            dense = Linear(
+                config.features,
+                config.features,
+                use_bias=config.head_bias,
+                kernel_init=init.DEFAULT,
+                dtype=dtype,
+                rngs=rngs,
+            )
+        self.dense = nnx.data(dense)
+        self.norm = nnx.data(make_norm(config, rngs) if normed else None)
+        self.dropout = Dropout(0.0 if masked_lm else config.head_dropout)
+
+        shape = (config.vocab_size, table_features) if masked_lm else (len(config.labels), config.features)
+        tied = masked_lm and config.tied_head
+        self.table = nnx.data(None if tied else nnx.Param(init.DEFAULT(rngs.params(), shape)))
+        self.bias = nnx.Param(jnp.zeros(shape[0], jnp.float32))
+
+    def __call__(
+        self,
+        x: Float[Array, "rows targets features"],
+        token_table: Float[Array, "vocabulary width"],
+        rngs: nnx.Rngs | None,
+    ) -> Readout:
+        if self.dense is not None:
+            x = ACTIVATIONS[self.activation](self.dense(x))
+        if self.norm is not None:
+            x = self.norm(x)
+        x = self.dropout(x, deterministic=rngs is None, rngs=rngs)
+        table = token_table if self.table is None else self.table[...]
+        return Readout(x[..., : table.shape[1]].astype(jnp.float32), table, self.bias[...])

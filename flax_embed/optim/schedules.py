@@ -1,0 +1,43 @@
+"""Learning-rate schedules."""
+
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from flax_embed.errors import InputError, check_positive
+
+
+def warmup_stable_decay(
+    peak: float, steps: int, *, warmup_steps: int | None = None, decay_steps: int | None = None
+) -> optax.Schedule:
+    """Rises linearly to `peak`, stays there, then falls linearly to reach 0 at `steps`.
+
+    By default the first 5% of the steps warm up and the last 40% decay. No step is wasted on a
+    rate of 0, and where the two ramps overlap the lower one holds.
+
+    >>> schedule = warmup_stable_decay(4.0, 8, warmup_steps=2, decay_steps=4)
+    >>> [float(schedule(step)) for step in range(9)]
+    [2.0, 4.0, 4.0, 4.0, 4.0, 3.0, 2.0, 1.0, 0.0]
+    """
+    check_positive(steps=steps)
+    rise = round(0.05 * steps) if warmup_steps is None else warmup_steps
+    fall = round(0.4 * steps) if decay_steps is None else decay_steps
+    if rise < 0 or fall < 0:
+        raise InputError(f"`warmup_steps={rise}` and `decay_steps={fall}` cannot be negative.")
+
+    def schedule(count: ArrayLike) -> Array:
+        step = jnp.asarray(count, jnp.float32)
+        ramps = jnp.minimum((step + 1) / max(rise, 1), (steps - step) / max(fall, 1))
+        return peak * ramps.clip(0, 1)
+
+    return schedule
+
+
+def embedding_warmup(steps: int = 100, factor: float = 0.1) -> optax.Schedule:
+    """A multiplier that holds a trained table at `factor` times its rate for the first `steps`.
+
+    >>> [round(float(embedding_warmup()(step)), 3) for step in (0, 99, 100)]
+    [0.1, 0.1, 1.0]
+    """
+    return lambda count: jnp.where(count < steps, factor, 1.0)

@@ -1,0 +1,21 @@
+"""The named choices that layers, model configurations and run settings share.
+
+They stand apart from the code that uses them so that `--help` can list them without loading JAX.
+"""
+
+from typing import Literal
+
+Positions = Literal["learned", "sinusoidal", "rope", "alibi", "none"]
+# Where the members of a pair of columns sit: at `2i` and `2i + 1`, or `i` and `i + features / 2`.
+Layout = Literal["interleaved", "halves"]
+Extension = Literal["interpolate", "tile", "hierarchical"]
+Combine = Literal["add", "concat"]
+Segments = Literal["on", "frozen", "zeroed", "off"]
+Norm = Literal["on", "scale", "plain", "off"]
+DropoutOrder = Literal["after", "before"]
+
+Arch = Literal["modern", "bert"]
+Size = Literal["tiny", "mini", "small", "base", "large"]
+Precision = Literal["float32", "bfloat16"]
+Optimizer = Literal["adamw", "muon"]
+Documents = Literal["auto", "line", "block", "file"]

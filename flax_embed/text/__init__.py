@@ -1,0 +1,1 @@
+"""Files, documents and tokenizers. Nothing here knows of JAX."""

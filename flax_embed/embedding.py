@@ -220,7 +220,9 @@ class TransformerEmbedding(nnx.Module):
     def _segment_vectors(self, segments: ArrayLike | None) -> Array | None:
         if self.segment_table is None:
             return None
-        return ops.lookup(self.segment_table[...], 0 if segments is None else segments, name="segments")
+        return ops.lookup(
+            self.segment_table[...], 0 if segments is None else segments, name="segments"
+        )
 
     def _position_vectors(self, positions: ArrayLike | None, length: int) -> Array | None:
         if self.positions == "sinusoidal":

@@ -25,6 +25,11 @@ def fastest_precision() -> Precision:
     return "bfloat16" if native else "float32"
 
 
+def tokens_per_batch() -> int:
+    """Returns how many tokens at once keep one device busy."""
+    return 2048 if jax.default_backend() == "cpu" else 16_384
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from unmapping large buffers, whose pages each CPU step would fault in again."""
     if platform.libc_ver()[0] == "glibc":

@@ -18,6 +18,7 @@ from flax_embed.positions import frequencies, join_pairs
 Initializer = Callable[..., Array]
 FrequencyRule = Literal["relative", "inverse_sqrt"]
 
+NEIGHBOUR_SHARE = 0.375  # 12 of the 32 rotary pairs of a head that is 64 wide.
 # The spread of a unit normal that is cut at ±2.
 _CUT_SPREAD = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(math.sqrt(2)))
 
@@ -107,7 +108,9 @@ class VectorInitializer:
             rows = jnp.matmul(rows, axes, precision="highest")
         if self.stddev is not None:
             rows *= self.stddev / jnp.maximum(rows.std(), 1e-30)
-        return self.fallback(key, shape, dtype).at[np.flatnonzero(self.found)].set(rows.astype(dtype))
+        return (
+            self.fallback(key, shape, dtype).at[np.flatnonzero(self.found)].set(rows.astype(dtype))
+        )
 
 
 def from_vectors(
@@ -154,7 +157,7 @@ def neighbour(
     layer: int = 0,
     offsets: Sequence[int] = (-1, 1, -2, 2),
     gain: float = 3.0,
-    share: float = 0.375,
+    share: float = NEIGHBOUR_SHARE,
     base: float = 10_000.0,
     layout: Layout = "halves",
     scale: float = 1.0,

@@ -49,7 +49,9 @@ def dot(left: Array, right: Array, transpose_right: bool = False) -> Array:
     # The barriers keep XLA from folding a neighbouring transpose into the product, which jax 0.10
     # would then have no bfloat16 kernel for.
     left, right = lax.optimization_barrier((left, right))
-    product = lax.dot_general(left, right, (inner, (batch, batch)), preferred_element_type=jnp.float32)
+    product = lax.dot_general(
+        left, right, (inner, (batch, batch)), preferred_element_type=jnp.float32
+    )
     return lax.optimization_barrier(product)
 
 

@@ -23,9 +23,7 @@ def check_ids(ids: ArrayLike, rows: int, *, name: str = "ids") -> None:
     values = np.asarray(ids)
     outside = values[(values < 0) | (values >= rows)]
     if outside.size:
-        raise InputError(
-            f"`{name}` holds {outside[0]}, but its table covers only 0 to {rows - 1}."
-        )
+        raise InputError(f"`{name}` holds {outside[0]}, but its table covers only 0 to {rows - 1}.")
 
 
 def lookup(
@@ -40,11 +38,15 @@ def lookup(
     ids, mesh = jnp.asarray(ids), jax.typeof(table).sharding.mesh
     # On a mesh with explicit axes a gather must be told its layout: rows go where their ids are.
     layout = PartitionSpec(*jax.typeof(ids).sharding.spec)
-    return jnp.asarray(table).at[ids].get(
-        mode="fill",
-        fill_value=math.nan,
-        wrap_negative_indices=False,
-        out_sharding=NamedSharding(mesh, layout) if mesh.explicit_axes else None,
+    return (
+        jnp.asarray(table)
+        .at[ids]
+        .get(
+            mode="fill",
+            fill_value=math.nan,
+            wrap_negative_indices=False,
+            out_sharding=NamedSharding(mesh, layout) if mesh.explicit_axes else None,
+        )
     )
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -14,6 +13,7 @@ from filelock import FileLock
 from flax_embed.data.randomness import random_bits
 from flax_embed.errors import InputError
 from flax_embed.storage import cache_folder, replacing
+from flax_embed.streams import chunked
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizer import Tokenizer
 
@@ -95,26 +95,16 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, *, words: bool = False) -> To
     )
 
 
-def _chunks(passages: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
-    chunk, size = [], 0
-    for passage in passages:
-        chunk.append(passage)
-        size += len(passage[0])
-        if size >= _CHUNK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
-
-
-def _write(folder: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype, words: bool) -> None:
+def _write(
+    folder: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype, words: bool
+) -> None:
     counts = np.zeros(tokenizer.size, "<i8")
     with (
         (folder / "ids").open("wb") as id_file,
         (folder / "starts").open("wb") as start_file,
         (folder / "words").open("wb") as word_file,
     ):
-        for chunk in _chunks(corpus.passages()):
+        for chunk in chunked(corpus.passages(), lambda passage: len(passage[0]), _CHUNK_CHARACTERS):
             texts, opens = zip(*chunk, strict=True)
             if words:
                 encodings = tokenizer.encode_with_offsets(texts)

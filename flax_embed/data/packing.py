@@ -31,14 +31,13 @@ class PackedText:
     def rows(self, numbers: np.ndarray, shifts: ArrayLike = 0) -> tuple[Rows, np.ndarray]:
         """Returns rows, and for each token the column at which its word starts.
 
-        `shifts` turn the tape, so that documents split in other places. A number past the last
-        row gives a row of padding.
+        In a text that was cached without its words, each token counts as one. `shifts` turn the tape, so that documents split in other places.
         """
         text, width = self.text, self.length - 2
         slots = ((numbers * width + shifts)[:, None] + np.arange(width)) % (len(self) * width)
         document = np.searchsorted(self._tape_starts[:-1], slots, side="right") - 1
         source = text.starts[document] + slots - self._tape_starts[document]
-        inner = (source < text.ends[document]) & (numbers < len(self))[:, None]
+        inner = source < text.ends[document]
         source = source[inner]
 
         is_text = np.pad(inner, ((0, 0), (1, 1)))

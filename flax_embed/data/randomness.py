@@ -39,3 +39,11 @@ def permute(indices: np.ndarray, size: int, *key: ArrayLike) -> np.ndarray:
         values = np.where(moving, left << half | right, values)
         moving = values >= size
     return values.astype(np.int64)
+
+
+def shuffled_rows(size: int, step: int, batch_size: int, seed: int) -> tuple[np.ndarray, ...]:
+    """Returns, for each row of a step's batch: its serial number in the run, its epoch, and which
+    of the `size` rows it is."""
+    serials = step * batch_size + np.arange(batch_size)
+    epochs, places = np.divmod(serials, size)
+    return serials, epochs, permute(places, size, seed, 0, epochs)

@@ -91,7 +91,14 @@ class Attention(nnx.Module):
         if self.window is not None:
             mask &= abs(positions[:, :, None] - rows.positions[:, None, :]) <= self.window
         mixed = attend(
-            query, key, value, mask=mask, bias=bias, dropout=self.dropout, dtype=self.dtype, rngs=rngs
+            query,
+            key,
+            value,
+            mask=mask,
+            bias=bias,
+            dropout=self.dropout,
+            dtype=self.dtype,
+            rngs=rngs,
         )
         return self.out(mixed.reshape(*mixed.shape[:2], -1))
 

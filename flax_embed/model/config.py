@@ -10,6 +10,7 @@ from flax_embed.options import (
     DropoutOrder,
     Layout,
     Norm,
+    Pooling,
     Positions,
     Segments,
     Size,
@@ -78,7 +79,7 @@ class EncoderConfig:
     labels: tuple[str, ...] = ()
     tied_head: bool = True
     head_bias: bool = True
-    pooling: Literal["cls", "mean"] = "cls"
+    pooling: Pooling = "cls"
     """What a classification or regression head reads."""
 
     def __post_init__(self) -> None:
@@ -88,9 +89,13 @@ class EncoderConfig:
         sizes = ("vocab_size", "features", "num_layers", "num_heads", "mlp_features", "max_length")
         check_positive(**{name: getattr(self, name) for name in sizes})
         if self.features % self.num_heads:
-            raise InputError(f"`features={self.features}` does not split into {self.num_heads} heads.")
+            raise InputError(
+                f"`features={self.features}` does not split into {self.num_heads} heads."
+            )
         if self.positions == "rope" and self.features // self.num_heads % 2:
-            raise InputError(f"RoPE needs heads of even width, got {self.features // self.num_heads}.")
+            raise InputError(
+                f"RoPE needs heads of even width, got {self.features // self.num_heads}."
+            )
 
     @property
     def modern(self) -> bool:

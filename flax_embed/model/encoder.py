@@ -1,5 +1,7 @@
 """The encoder: input layer, Transformer layers and a head."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,11 +11,13 @@ from jaxtyping import Array, Float
 from flax_embed import init
 from flax_embed.data.batch import Rows
 from flax_embed.embedding import TransformerEmbedding
+from flax_embed.layers import Linear
 from flax_embed.matmul import matmul
-from flax_embed.model.attention import Targets, take_targets
+from flax_embed.model.attention import Attention, Targets, take_targets
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.heads import Head, Readout
 from flax_embed.model.layer import EncoderLayer, make_norm
+from flax_embed.trees import map_named
 
 
 class Encoder(nnx.Module):
@@ -55,7 +59,8 @@ class Encoder(nnx.Module):
             rngs=rngs,
         )
         self.layers = nnx.List(
-            EncoderLayer(config, index, dtype=dtype, rngs=rngs) for index in range(config.num_layers)
+            EncoderLayer(config, index, dtype=dtype, rngs=rngs)
+            for index in range(config.num_layers)
         )
         self.final_norm = nnx.data(make_norm(config, rngs) if config.modern else None)
         head = None
@@ -89,11 +94,15 @@ class Encoder(nnx.Module):
         shares = members.astype(jnp.float32) / members.sum(-1, jnp.float32, keepdims=True)
         return jnp.matmul(shares, self(rows, rngs=rngs), precision=jax.lax.Precision.HIGHEST)
 
-    def readout(self, rows: Rows, targets: Targets = None, *, rngs: nnx.Rngs | None = None) -> Readout:
+    def readout(
+        self, rows: Rows, targets: Targets = None, *, rngs: nnx.Rngs | None = None
+    ) -> Readout:
         """Runs the encoder and all of the head but its last product."""
         if self.head is None:
             raise ValueError("This encoder has no head.")
-        pooled = self.config.task in ("classification", "regression") and self.config.pooling == "mean"
+        pooled = (
+            self.config.task in ("classification", "regression") and self.config.pooling == "mean"
+        )
         x = (self.document_means if pooled else self)(rows, targets, rngs=rngs)
         return self.head(x, self.embed.tied_table(), rngs)
 
@@ -104,3 +113,20 @@ class Encoder(nnx.Module):
         x, table, bias = self.readout(rows, targets, rngs=rngs)
         scores = matmul(x, table, dtype=self.dtype, transpose_right=True)
         return scores.astype(jnp.float32) + bias[None, None]
+
+    def in_precision(self, dtype: Dtype) -> "Encoder":
+        """Returns an encoder that shares these weights and multiplies in `dtype`."""
+        twin = nnx.merge(*nnx.split(self))
+        twin.set_attributes(Encoder, Attention, Linear, dtype=dtype)
+        return twin
+
+
+def abstract_encoder(config: EncoderConfig, dtype: Dtype = jnp.float32) -> Encoder:
+    """Returns an encoder whose weights are only shapes."""
+    return nnx.eval_shape(lambda: Encoder(config, dtype=dtype, rngs=nnx.Rngs(0)))
+
+
+def encoder_from_weights(like: Encoder, weights: Mapping[str, Array]) -> Encoder:
+    """Returns an encoder built as `like` is, with `weights` (by path) in place of its own."""
+    graphdef, state = nnx.split(like)
+    return nnx.merge(graphdef, map_named(weights.get, state))

@@ -45,7 +45,11 @@ class Head(nnx.Module):
         self.norm = nnx.data(make_norm(config, rngs) if normed else None)
         self.dropout = Dropout(0.0 if masked_lm else config.head_dropout)
 
-        shape = (config.vocab_size, table_features) if masked_lm else (len(config.labels), config.features)
+        shape = (
+            (config.vocab_size, table_features)
+            if masked_lm
+            else (len(config.labels), config.features)
+        )
         tied = masked_lm and config.tied_head
         self.table = nnx.data(None if tied else nnx.Param(init.DEFAULT(rngs.params(), shape)))
         self.bias = nnx.Param(jnp.zeros(shape[0], jnp.float32))

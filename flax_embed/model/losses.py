@@ -65,7 +65,9 @@ def cross_entropy(
 def task_loss(model: Encoder, batch: Batch, rngs: nnx.Rngs | None = None) -> tuple[Array, Array]:
     """The objective of the model's own head: squared error for regression, else cross-entropy."""
     if model.config.task == "regression":
-        losses = jnp.square(model.logits(batch.rows, batch.targets, rngs=rngs)[..., 0] - batch.labels)
+        losses = jnp.square(
+            model.logits(batch.rows, batch.targets, rngs=rngs)[..., 0] - batch.labels
+        )
     else:
         readout = model.readout(batch.rows, batch.targets, rngs=rngs)
         losses = cross_entropy(*readout, batch.labels, dtype=model.dtype)

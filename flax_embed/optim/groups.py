@@ -97,7 +97,9 @@ def _clip(groups: Sequence[Group], limit: float | None) -> optax.GradientTransfo
             if owners[path] in squares:
                 squares[owners[path]] += jnp.square(gradient.astype(jnp.float32)).sum()
         own = {g.name: shrink(squares[g.name], g.clip_norm) for g in groups if not g.frozen}
-        shared = shrink(sum((squares[name] * own[name] ** 2 for name in own), jnp.float32(0)), limit)
+        shared = shrink(
+            sum((squares[name] * own[name] ** 2 for name in own), jnp.float32(0)), limit
+        )
         return map_named(
             lambda path, g: g * (own.get(owners[path], 0) * shared).astype(g.dtype), gradients
         )
@@ -117,7 +119,10 @@ def _update(group: Group, learning_rate: optax.ScalarOrSchedule) -> optax.Gradie
 
 
 def grouped(
-    groups: Sequence[Group], learning_rate: optax.ScalarOrSchedule, *, clip_norm: float | None = None
+    groups: Sequence[Group],
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    clip_norm: float | None = None,
 ) -> GroupedTransformation:
     """Builds an optimiser in which each parameter follows the first group that matches it.
 

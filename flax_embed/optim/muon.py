@@ -51,7 +51,9 @@ def scale_by_muon(
             wide = [leaves[i] if leaves[i].shape == shape else leaves[i].T for i in members]
             stack = _orthogonalize(jnp.stack(wide, dtype=jnp.float32), dtype)
             for i, matrix in zip(members, stack * (_ADAM_RMS * math.sqrt(shape[1])), strict=True):
-                leaves[i] = (matrix if leaves[i].shape == shape else matrix.T).astype(leaves[i].dtype)
+                leaves[i] = (matrix if leaves[i].shape == shape else matrix.T).astype(
+                    leaves[i].dtype
+                )
         return tree.unflatten(leaves)
 
     return optax.chain(optax.trace(momentum, nesterov=True), optax.stateless(orthogonalize))

@@ -101,7 +101,9 @@ def layerwise_decay(
 
     def factors(params: PyTree) -> dict[str, np.ndarray]:
         numbers = {path: int(re.findall(layers, path)[0]) for path in select(layers, params)}
-        levels = dict.fromkeys(select(embeddings, params, required=False), min(numbers.values()) - 1)
+        levels = dict.fromkeys(
+            select(embeddings, params, required=False), min(numbers.values()) - 1
+        )
         top = max(numbers.values()) + 1
         return {path: np.asarray(decay ** (top - n)) for path, n in (levels | numbers).items()}
 

@@ -12,28 +12,27 @@ from pathlib import Path
 from flax_embed.errors import InputError, check_choice
 from flax_embed.options import Documents
 from flax_embed.storage import PathLike
-from flax_embed.text.files import check_file, read_lines, read_records, suffix
+from flax_embed.text.files import check_file, read_lines, suffix
+from flax_embed.text.tables import TABLE_SUFFIXES, read_table
 
 logger = logging.getLogger(__name__)
 
 Paths = PathLike | Iterable[PathLike]
 
-_RECORDS = (".jsonl", ".ndjson", ".json")
-_FOUND_IN_FOLDERS = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson")
+_FOUND_IN_FOLDERS = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson", ".parquet")
 # A passage ends before a space where it can, so that its words tokenize as they would have.
 _PASSAGE = re.compile(r".{1,8192}(?:\Z|(?<=\S)(?=\s))|.{1,8191}\W|.{1,8192}", re.DOTALL)
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Corpus:
-    """Text files, JSON Lines files, either in gzip, and folders of them, read as a stream.
+    """Text files, tables (JSON Lines, CSV, TSV, Parquet), and folders of them, read as a stream.
 
     Args:
       paths: Files and folders.
       documents: What a document is in a text file: a line, a block of lines between blank lines,
         or the whole file. "auto" takes blocks in a file that has several, and lines otherwise.
-        A JSON Lines record is always one document.
-      text_field: The key that holds a record's text.
+        A table's record is always one document.
+      text_column: The column or key that holds a record's text, if its name is not a usual one.
       encoding: Of files without a byte-order mark.
     """
 
@@ -42,7 +41,7 @@ class Corpus:
         paths: Paths,
         *,
         documents: Documents = "auto",
-        text_field: str = "text",
+        text_column: str | None = None,
         encoding: str = "utf-8",
     ) -> None:
         check_choice("documents", documents, Documents)
@@ -51,16 +50,16 @@ class Corpus:
             raise InputError("The corpus needs at least one file or folder.")
         self.name = ", ".join(map(str, given))
         self.files = [file for path in given for file in _files(path)]
-        self.documents, self.text_field, self.encoding = documents, text_field, encoding
+        self.documents, self.text_column, self.encoding = documents, text_column, encoding
 
     @cached_property
     def digest(self) -> str:
         """A hash of the files' contents and of how they are read, whatever their names."""
-        total = hashlib.sha256(f"{self.documents} {self.text_field} {self.encoding}".encode())
+        total = hashlib.sha256(f"{self.documents} {self.text_column} {self.encoding}".encode())
         for path in self.files:
             with path.open("rb") as file:
                 total.update(hashlib.file_digest(file, "sha256").digest())
-            total.update(b"records" if suffix(path) in _RECORDS else b"text")
+            total.update(b"records" if suffix(path) in TABLE_SUFFIXES else b"text")
         return total.hexdigest()[:32]
 
     @cached_property
@@ -69,7 +68,7 @@ class Corpus:
         return [self._unit(path) for path in self.files]
 
     def _unit(self, path: Path) -> str:
-        if suffix(path) in _RECORDS:
+        if suffix(path) in TABLE_SUFFIXES:
             return "record"
         if self.documents != "auto":
             return self.documents
@@ -98,26 +97,13 @@ class Corpus:
                 opens = True
 
     def _records(self, path: Path) -> Iterator[tuple[str, bool]]:
-        for number, record in read_records(path, self.encoding):
-            fields = record if isinstance(record, dict) else {self.text_field: record}
-            folded = {key.casefold(): value for key, value in fields.items()}
-            text = fields.get(self.text_field, folded.get(self.text_field.casefold(), ...))
-            if not isinstance(text, str | None):
-                raise InputError(
-                    f"{path}, line {number}, has no text under {self.text_field!r}. "
-                    f"Its keys are {list(fields)}; choose one with `--text-field`."
-                )
-            yield well_formed(text or "").strip(), True
+        for _, cells in read_table(path, {"text": self.text_column}, self.encoding):
+            yield cells["text"], True
 
 
 def split_passages(text: str) -> list[str]:
     """Cuts a text into pieces of at most 8,192 characters."""
     return _PASSAGE.findall(text) if len(text) > 8192 or not text else [text]
-
-
-def well_formed(text: str) -> str:
-    """Replaces lone surrogates, which JSON can spell but which are not characters."""
-    return _SURROGATE.sub("\ufffd", text)
 
 
 def _files(path: Path) -> list[Path]:

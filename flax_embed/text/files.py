@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -86,10 +87,17 @@ def read_records(path: Path, encoding: str = "utf-8") -> Iterator[tuple[int, Any
                 raise InputError(message) from None
 
 
-def read_json(path: Path) -> Any:
-    """Returns the contents of a JSON file."""
+def read_json(path: Path, *, optional: bool = False) -> Any:
+    """Returns the contents of a JSON file, or `{}` for an optional one that is absent."""
+    if optional and not path.exists():
+        return {}
     check_file(path)
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
+
+
+def well_formed(text: str) -> str:
+    """Replaces lone surrogates, which JSON and Python can spell but which are not characters."""
+    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)

@@ -6,7 +6,12 @@ from pathlib import Path
 from flax_embed.errors import InputError
 from flax_embed.storage import PathLike
 
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt"]
+_TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.txt",
+]
 # Data only: no pickle and no code is ever downloaded.
 _MODEL_FILES = [
     "config.json",

@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from flax_embed.errors import InputError
-from flax_embed.storage import PathLike, write_text
+from flax_embed.storage import PathLike, write_json, write_text
 from flax_embed.text.files import read_json, read_lines
 from flax_embed.text.sources import locate
 
@@ -35,7 +35,9 @@ class Tokenizer:
       roles: Spellings such as `{"mask_token": "<mask>"}`, where they are not the usual ones.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer, roles: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, roles: Mapping[str, str] | None = None
+    ) -> None:
         backend.no_padding()
         backend.no_truncation()
         self.backend = backend
@@ -46,7 +48,9 @@ class Tokenizer:
             if known:
                 self.roles[role] = known[0]
             elif role != "unk_token":
-                raise InputError(f"The tokenizer has no {role} such as {usual[0]}; encoders need one.")
+                raise InputError(
+                    f"The tokenizer has no {role} such as {usual[0]}; encoders need one."
+                )
         ids = {role: backend.token_to_id(token) for role, token in self.roles.items()}
         self.pad_id: int = ids["pad_token"]
         self.cls_id: int = ids["cls_token"]
@@ -63,7 +67,7 @@ class Tokenizer:
         folder = locate(source, weights=False)
         settings: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            settings |= read_json(folder / name) if (folder / name).exists() else {}
+            settings |= read_json(folder / name, optional=True)
         spelled = {role: settings[role] for role in _SPELLINGS if settings.get(role)}
         roles = {role: t["content"] if isinstance(t, dict) else t for role, t in spelled.items()}
         if (folder / "tokenizer.json").exists():
@@ -92,7 +96,7 @@ class Tokenizer:
             **self.roles,
         }
         folder.mkdir(parents=True, exist_ok=True)
-        write_text(folder / "tokenizer_config.json", json.dumps(settings, indent=2) + "\n")
+        write_json(folder / "tokenizer_config.json", settings)
         write_text(folder / "tokenizer.json", self.backend.to_str())
 
     def id(self, token: str) -> int | None:
@@ -134,7 +138,9 @@ class Tokenizer:
         ids = self.ordinary_ids.tolist()
         # Whatever the kind of tokenizer, a token that opens a word decodes after a space.
         prefix = self.decode([self.cls_id]) + " "
-        texts = self.backend.decode_batch([[self.cls_id, i] for i in ids], skip_special_tokens=False)
+        texts = self.backend.decode_batch(
+            [[self.cls_id, i] for i in ids], skip_special_tokens=False
+        )
         for index, text in zip(ids, texts, strict=True):
             if text.startswith(prefix):
                 words[index] = text.removeprefix(prefix).strip() or None

@@ -36,6 +36,13 @@ class StepMetrics(NamedTuple):
     gradient_norm: Array
 
 
+def initial_state(
+    params: nnx.State, frozen: nnx.State, *, optimizer: optax.GradientTransformation
+) -> TrainState:
+    """Returns the state at step 0."""
+    return TrainState(params, frozen, optimizer.init(params), jnp.zeros((), jnp.int32))
+
+
 def train_step(
     state: TrainState,
     micro_batches: PyTree,
@@ -46,7 +53,7 @@ def train_step(
     objective: Objective,
     optimizer: optax.GradientTransformation,
 ) -> tuple[TrainState, StepMetrics]:
-    """Makes one update, scaled by `rate`. A gradient that is not finite moves no weight."""
+    """Makes one update, scaled by `rate`. A gradient that is not finite changes nothing."""
 
     def loss_fn(params: nnx.State, inputs: tuple[PyTree, PRNGKeyArray]) -> tuple[Array, Array]:
         batch, key = inputs
@@ -61,8 +68,26 @@ def train_step(
         updates, moments = optimizer.update(gradient, state.optimizer, state.params)
         return optax.apply_updates(state.params, optax.tree.scale(rate, updates)), moments
 
-    params, moments = jax.lax.cond(jnp.isfinite(norm), update, lambda: (state.params, state.optimizer))
+    params, moments = jax.lax.cond(
+        jnp.isfinite(norm), update, lambda: (state.params, state.optimizer)
+    )
     return TrainState(params, state.frozen, moments, state.step + 1), StepMetrics(*sums, norm)
+
+
+def _compiled_step(
+    mesh: Mesh,
+    graphdef: nnx.GraphDef,
+    objective: Objective,
+    optimizer: optax.GradientTransformation,
+) -> Any:
+    step = partial(train_step, graphdef=graphdef, objective=objective, optimizer=optimizer)
+    return jax.jit(step, donate_argnums=0, out_shardings=sharding(mesh))
+
+
+def _place(batch: PyTree, mesh: Mesh, micro_batches: int) -> PyTree:
+    check_batch_size(mesh, len(jax.tree.leaves(batch)[0]), micro_batches)
+    split = jax.tree.map(lambda x: x.reshape(micro_batches, -1, *x.shape[1:]), batch)
+    return jax.device_put(split, sharding(mesh, "micro_batches", "rows"))
 
 
 class Trainer:
@@ -93,21 +118,23 @@ class Trainer:
         self.micro_batches = micro_batches
         self._graphdef, params, frozen = nnx.split(model, nnx.Param, ...)
         everywhere = sharding(self.mesh)
-        self._key, params, frozen, step = jax.device_put(
-            (jax.random.key(seed), params, frozen, np.int32(0)), everywhere
-        )
-        moments = jax.jit(optimizer.init, out_shardings=everywhere)(params)
-        self.state = TrainState(params, frozen, moments, step)
-        self._step = jax.jit(
-            partial(train_step, graphdef=self._graphdef, objective=objective, optimizer=optimizer),
-            donate_argnums=0,
+        self._key = jax.device_put(jax.random.key(seed), everywhere)
+        self._start = jax.jit(
+            partial(initial_state, optimizer=optimizer),
+            donate_argnums=(0, 1),
             out_shardings=everywhere,
         )
+        self.state: TrainState = self._start(*jax.device_put((params, frozen), everywhere))
+        self._step = _compiled_step(self.mesh, self._graphdef, objective, optimizer)
 
     @property
     def model(self) -> Any:
         """The model as it is now. The next step reuses its arrays, so ask again after that."""
         return nnx.merge(self._graphdef, self.state.params, self.state.frozen)
+
+    def restart(self) -> None:
+        """Keeps the weights, and goes back to step 0 with a fresh optimiser."""
+        self.state = self._start(self.state.params, self.state.frozen)
 
     def step(self, batch: PyTree, rate: float = 1.0) -> StepMetrics:
         """Starts one update on a batch of arrays whose first axis is rows, and returns at once.
@@ -115,8 +142,33 @@ class Trainer:
         `rate` multiplies the update. A schedule applied this way is not compiled in, so runs of
         any length share one program.
         """
-        check_batch_size(self.mesh, len(jax.tree.leaves(batch)[0]), self.micro_batches)
-        split = jax.tree.map(lambda x: x.reshape(self.micro_batches, -1, *x.shape[1:]), batch)
-        placed = jax.device_put(split, sharding(self.mesh, "micro_batches", "rows"))
+        placed = _place(batch, self.mesh, self.micro_batches)
         self.state, metrics = self._step(self.state, placed, self._key, np.float32(rate))
         return metrics
+
+
+def step_memory(
+    model: nnx.Module,
+    optimizer: optax.GradientTransformation,
+    objective: Objective,
+    batch: PyTree,
+    *,
+    micro_batches: int = 1,
+) -> dict[str, int]:
+    """Returns a step's bytes on each device, by compiling it. `model` may hold only shapes."""
+    mesh = make_mesh()
+    graphdef, params, frozen = nnx.split(model, nnx.Param, ...)
+    state = jax.eval_shape(partial(initial_state, optimizer=optimizer), params, frozen)
+    step = _compiled_step(mesh, graphdef, objective, optimizer)
+    program = step.lower(
+        state, _place(batch, mesh, micro_batches), jax.random.key(0), np.float32(1)
+    )
+
+    def size(tree: PyTree) -> int:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    return {
+        "weights": size((params, frozen)),
+        "optimizer": size(state.optimizer),
+        "gradients_and_activations": program.compile().memory_analysis().temp_size_in_bytes,
+    }

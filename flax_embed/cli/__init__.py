@@ -1,0 +1,41 @@
+"""The command line: flags in, one call to `jobs`, tables and progress out.
+
+Commands import the library inside their bodies, so that `--help` never starts JAX.
+"""
+
+import sys
+
+import typer
+
+from flax_embed.cli import training, using
+from flax_embed.errors import InputError
+
+app = typer.Typer(
+    help="Train, adapt and use Transformer encoders in JAX. MODEL is a folder or a Hugging Face name.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    training.demo,
+    training.train,
+    training.finetune,
+    using.evaluate,
+    using.fill,
+    using.encode,
+    using.predict,
+    using.vectors,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    """Runs a command. A user's mistake ends in one message and status 2."""
+    try:
+        app(prog_name="flax-embed")
+    except (InputError, OSError) as error:
+        from flax_embed.cli.terminal import inert
+
+        print(f"Error: {inert(error)}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,118 @@
+"""Results on standard output; notes and progress on standard error."""
+
+import json
+import logging
+import math
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_PLAIN_PROGRESS_SECONDS = 10
+
+
+def inert(text: object) -> str:
+    """Spells out control characters, so that a user's text cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(
+            inert(record.getMessage()), file=sys.stderr
+        )  # Looked up now: a progress bar swaps it.
+
+
+def start(*, computes: bool = True) -> None:
+    """Shows the library's notes, and tunes the process for a command that `computes` with JAX."""
+    logger = logging.getLogger("flax_embed")
+    logger.handlers, logger.propagate = [_Notes()], False
+    logger.setLevel(logging.INFO)
+    if computes:
+        from flax_embed.hardware import tune_process
+
+        tune_process()
+
+
+def say(*lines: object) -> None:
+    """Prints lines of a result."""
+    for line in lines:
+        print(inert(line))
+
+
+def print_json(result: dict[str, Any]) -> None:
+    """Prints one JSON object, with null for a number that is not finite."""
+    finite = json.loads(json.dumps(result), parse_constant=lambda _: None)
+    print(json.dumps(finite))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints a table whose cells are plain text, whatever they hold."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for name in header:
+        table.add_column(Text(inert(name)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(_cell(value)) for value in row))
+    Console().print(table)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{value:,}" if isinstance(value, int) else inert(value)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[..., None]]:
+    """Yields `show(done, total, note)`: a bar on a terminal, and an occasional line elsewhere."""
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.BarColumn(20),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        redirect_stdout=False,
+    )
+    task, first, shown_at = bar.add_task(""), None, -math.inf
+
+    def show(done: int, total: int, note: str = "") -> None:
+        nonlocal first, shown_at
+        now = time.monotonic()
+        first = first or (done, now)
+        if first[0] < done < total:
+            left = round((total - done) * (now - first[1]) / (done - first[0]))
+            note += f"  {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
+        if bar.console.is_terminal:
+            bar.update(task, completed=done, total=total, description=note)
+            bar.start()
+            bar.refresh()
+        elif now - shown_at > _PLAIN_PROGRESS_SECONDS or done == total:
+            print(f"{done}/{total}  {note.strip()}".strip(), file=sys.stderr)
+            shown_at = now
+
+    try:
+        yield show
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+@contextmanager
+def training_progress() -> Iterator[Callable[[dict[str, float], int], None]]:
+    """Yields a `progress` callback for the training jobs."""
+    with progress_bar() as show:
+        yield lambda record, steps: show(
+            int(record["step"]),
+            steps,
+            f"loss {record.get('loss', math.nan):.3f}  {record['tokens_per_second']:,.0f} tokens/s",
+        )

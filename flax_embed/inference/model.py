@@ -1,0 +1,229 @@
+"""`load`, and the `Model` that it returns."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flax_embed.data.examples import text_example
+from flax_embed.errors import InputError, check_choice
+from flax_embed.hardware import fastest_precision
+from flax_embed.hub.folder import Stored, read_folder, write_folder
+from flax_embed.hub.sentence import SentenceRules
+from flax_embed.inference import engine, predictions
+from flax_embed.inference.texts import Reader, in_chunks
+from flax_embed.model.config import EncoderConfig
+from flax_embed.model.encoder import Encoder
+from flax_embed.model.surgery import with_length
+from flax_embed.options import Extension, LongText, Pooling, Precision
+from flax_embed.storage import PathLike
+from flax_embed.text.labelled import Text
+from flax_embed.text.tokenizer import Tokenizer
+
+
+class TokenVectors(NamedTuple):
+    """A vector for each token of a text, and each token's span of characters in that text."""
+
+    vectors: np.ndarray
+    offsets: np.ndarray
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Model:
+    """A tokenizer and an encoder together.
+
+    Text longer than `max_length` is covered with overlapping windows, unless a method is given
+    `long="truncate"`. A pair is cut, longest first. Cut texts are counted in a logged warning.
+
+    Attributes:
+      encoder: The NNX module.
+      tokenizer: Its tokenizer.
+      sentence: A sentence-transformers folder's own rules, which `encode` follows.
+      pooler: Tensors of BERT's pooler that no head uses.
+      precision: Of the matrix products. None means float32, except in `encode`, which is bulk work
+        and takes what is fastest on the device.
+      window: A limit on the tokens read at once, below the encoder's own.
+    """
+
+    encoder: Encoder
+    tokenizer: Tokenizer
+    sentence: SentenceRules | None = None
+    pooler: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    precision: Precision | None = None
+    window: int | None = None
+
+    @property
+    def config(self) -> EncoderConfig:
+        """The encoder's configuration."""
+        return self.encoder.config
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that are read at once, special ones included."""
+        return self.window or self.config.max_length
+
+    def __repr__(self) -> str:
+        config = self.config
+        return f"Model({config.family}, {config.num_layers} × {config.features}, {config.task})"
+
+    def save(self, folder: PathLike) -> None:
+        """Writes a Hugging Face model folder."""
+        write_folder(Path(folder), Stored(self.encoder, self.tokenizer, self.sentence, self.pooler))
+
+    def for_task(self, *tasks: str) -> Encoder:
+        """Returns the encoder in this model's precision, if its head is for one of `tasks`."""
+        if tasks and self.config.task not in tasks:
+            has = "no head" if self.config.task == "none" else f"a {self.config.task} head"
+            command = "train --from" if "masked_lm" in tasks else "finetune"
+            raise InputError(
+                f"This needs a {' or '.join(tasks)} head, and the model has {has}. "
+                f"`flax-embed {command}` trains one."
+            )
+        return self.encoder.in_precision(self.precision or "float32")
+
+    def ids(self, text: str, pair: str | None = None) -> list[int]:
+        """Returns the ids that the encoder reads for a text or a pair, special tokens included."""
+        return self.tokenizer.wrap(
+            *self.tokenizer.encode([text] if pair is None else [text, pair])
+        )[0]
+
+    def logits(self, text: str, pair: str | None = None) -> np.ndarray:
+        """Returns the head's output for each of `ids(text, pair)`; a classifier's is the first."""
+        encoder = self.for_task("masked_lm", "classification", "regression", "tagging")
+        parts = self.tokenizer.encode([text] if pair is None else [text, pair])
+        example = text_example(self.tokenizer, parts[0], None if pair is None else parts[1])
+        if len(example.ids) > self.max_length:
+            raise InputError(
+                f"The text has {len(example.ids)} tokens, the model {self.max_length}."
+            )
+        everywhere = example._replace(targets=np.arange(len(example.ids)))
+        return engine.run(encoder, engine.logits, [everywhere], share=1)[0]
+
+    def encode(
+        self,
+        texts: Iterable[Text],
+        *,
+        pooling: Pooling | None = None,
+        normalize: bool | None = None,
+        long: LongText | None = None,
+    ) -> np.ndarray:
+        """Returns a float32 vector for each text, in order.
+
+        By default it is the mean over the text's tokens, not normalised. A sentence-transformers
+        folder brings its own defaults, and its own truncation.
+        """
+        reader = self.sentence_reader(long)
+        chunks = list(self.encode_chunks(texts, reader, pooling=pooling, normalize=normalize))
+        return np.concatenate([np.empty((0, self.config.features), np.float32), *chunks])
+
+    def sentence_reader(self, long: LongText | None = None) -> Reader:
+        """Returns the length and the handling of long texts that `encode` uses."""
+        if self.sentence is None:
+            return Reader(self.tokenizer, self.max_length, long or "windows")
+        return Reader(self.tokenizer, self.window or self.sentence.max_length, long or "truncate")
+
+    def encode_chunks(
+        self,
+        texts: Iterable[Text],
+        reader: Reader,
+        *,
+        pooling: Pooling | None = None,
+        normalize: bool | None = None,
+    ) -> Iterator[np.ndarray]:
+        """Yields `encode`'s rows a few thousand at a time, in constant memory."""
+        rules = self.sentence or SentenceRules("mean", False, self.max_length)
+        check_choice("pooling", pooling or rules.pooling, Pooling)
+        reading = (
+            engine.hidden_states if (pooling or rules.pooling) == "cls" else engine.document_means
+        )
+        encoder = self.encoder.in_precision(self.precision or fastest_precision())
+        for chunk in in_chunks(texts):
+            prepared = [rules.prepare(text) if isinstance(text, str) else text for text in chunk]
+            vectors = reader.per_text(encoder, reading, prepared)
+            if rules.normalize if normalize is None else normalize:
+                vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+            yield vectors
+        reader.report()
+
+    def encode_tokens(
+        self, texts: Iterable[str], *, long: LongText = "windows"
+    ) -> list[TokenVectors]:
+        """Returns each text's last hidden states, without those of [CLS] and [SEP]."""
+        reader, encoder, results = (
+            Reader(self.tokenizer, self.max_length, long),
+            self.for_task(),
+            [],
+        )
+        for chunk in in_chunks(texts):
+            tokenized = reader.tokenize(chunk)
+            everywhere = [(tokens.ids, np.arange(len(tokens.ids))) for tokens in tokenized]
+            outputs = reader.per_token(encoder, engine.hidden_states, everywhere)
+            for tokens, rows in zip(tokenized, outputs, strict=True):
+                vectors = np.array(rows, np.float32).reshape(-1, self.config.features)
+                results.append(TokenVectors(vectors, tokens.offsets[: len(rows)]))
+        reader.report()
+        return results
+
+    def fill(
+        self,
+        text: str,
+        *,
+        top: int = 5,
+        counts: Sequence[int] | np.ndarray | None = None,
+        correction: float = 0.5,
+        long: LongText = "windows",
+    ) -> list[list[dict[str, Any]]]:
+        """Returns the `top` candidates for each `[MASK]` in `text`: `token`, `id` and `probability`.
+
+        With each token's `counts`, `correction * log(count + 1)` is taken off its logit, which
+        gives rare words a chance against frequent ones.
+        """
+        penalty = 0.0 if counts is None else correction * np.log1p(counts)
+        reader = Reader(self.tokenizer, self.max_length, long)
+        return predictions.fill(self.for_task("masked_lm"), reader, text, top, penalty)
+
+    def predict(self, texts: Iterable[Text], *, long: LongText = "windows") -> list[dict[str, Any]]:
+        """Returns a fine-tuned model's prediction for each text or pair.
+
+        A classifier gives `label` and `probability`, and a regressor `value`. A tagger gives
+        `words` and `entities`, each with `start` and `end` offsets into the text.
+        """
+        encoder = self.for_task("classification", "regression", "tagging")
+        reader = Reader(self.tokenizer, self.max_length, long)
+        predict = predictions.tag if self.config.task == "tagging" else predictions.label
+        chunks = [predict(encoder, reader, chunk) for chunk in in_chunks(texts)]
+        reader.report()
+        return list(itertools.chain.from_iterable(chunks))
+
+
+def load(
+    source: PathLike,
+    *,
+    precision: Precision | None = None,
+    max_length: int | None = None,
+    extend: Extension | None = None,
+) -> Model:
+    """Opens a model folder, or a model on Hugging Face by its name.
+
+    Args:
+      source: The folder or name.
+      precision: See `Model`.
+      max_length: The most tokens to read at once. Past the model's own length it needs `extend`.
+      extend: How to stretch the positions. Untrained, every way does worse than windows.
+    """
+    if precision is not None:
+        check_choice("precision", precision, Precision)
+    if extend is not None and max_length is None:
+        raise InputError(f"`extend={extend!r}` needs the `max_length` to extend to.")
+    encoder, tokenizer, sentence, pooler = read_folder(source)
+    if max_length is not None and max_length > encoder.config.max_length:
+        if extend is None:
+            raise InputError(
+                f"`max_length={max_length}` is past the model's {encoder.config.max_length}. Leave it "
+                "unset to read long texts in windows, or stretch the positions with `--extend`."
+            )
+        encoder = with_length(encoder, max_length, extend)
+    return Model(encoder, tokenizer, sentence, pooler, precision, max_length)

@@ -1,0 +1,88 @@
+"""Turns a head's outputs into what a user reads: tokens, labels, numbers and entities."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flax_embed.errors import InputError, check_positive
+from flax_embed.inference import engine
+from flax_embed.inference.texts import Reader
+from flax_embed.model.encoder import Encoder
+from flax_embed.text.entities import entities
+from flax_embed.text.files import well_formed
+from flax_embed.text.labelled import Text
+
+GAP = "[MASK]"
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    odds = np.exp(logits - logits.max(-1, keepdims=True))
+    return odds / odds.sum(-1, keepdims=True)
+
+
+def fill(
+    encoder: Encoder, reader: Reader, text: str, top: int, penalty: np.ndarray | float
+) -> list[list[dict[str, Any]]]:
+    """Returns the likeliest ordinary tokens for each gap."""
+    check_positive(top=top)
+    tokenizer = reader.tokenizer
+    if np.shape(penalty) not in ((), (tokenizer.size,)):
+        raise InputError(f"`counts` has shape {np.shape(penalty)}, for {tokenizer.size} tokens.")
+    *before, last = well_formed(text).split(GAP)
+    if not before:
+        raise InputError(f"The text has no {GAP} to fill.")
+    # The mask takes the space before it, as the word that it hides would have.
+    parts = tokenizer.encode([*(part.rstrip() for part in before), last])
+    ids = [index for part in parts for index in (*part, tokenizer.mask_id)][:-1]
+    gaps = np.flatnonzero(np.equal(ids, tokenizer.mask_id))
+    (outputs,) = reader.per_token(encoder, engine.logits, [(ids, gaps)], share=0.125)
+    if len(outputs) < len(gaps):
+        raise InputError(f"Cutting the text to {reader.max_length} tokens loses a {GAP}.")
+    reader.report()
+    ordinary = tokenizer.ordinary_ids
+    return [
+        [
+            {"token": tokenizer.decode([i]).strip(), "id": int(i), "probability": float(chances[i])}
+            for i in ordinary[np.argsort(-chances[ordinary], kind="stable")[:top]]
+        ]
+        for chances in _softmax(np.array(outputs)[:, : tokenizer.size] - penalty)
+    ]
+
+
+def label(encoder: Encoder, reader: Reader, texts: Sequence[Text]) -> list[dict[str, Any]]:
+    """Returns each text's class or number."""
+    outputs, labels = reader.per_text(encoder, engine.logits, texts), encoder.config.labels
+    if encoder.config.task == "regression":
+        return [{"value": float(row[0]) if len(row) == 1 else row.tolist()} for row in outputs]
+    return [
+        {"label": labels[row.argmax()], "probability": float(row.max())}
+        for row in _softmax(outputs)
+    ]
+
+
+def tag(encoder: Encoder, reader: Reader, texts: Sequence[Text]) -> list[dict[str, Any]]:
+    """Returns each text's words, tagged by their first piece, and the entities that they form."""
+    tokenized = reader.tokenize(texts)
+    outputs = reader.per_token(encoder, engine.logits, [(t.ids, t.word_starts) for t in tokenized])
+    results = []
+    for text, tokens, rows in zip(texts, tokenized, outputs, strict=True):
+        lasts = np.r_[tokens.word_starts[1:], len(tokens.ids)] - 1
+        words = [
+            _span(str(text), tokens.offsets[first, 0], tokens.offsets[last, 1])
+            | {"tag": encoder.config.labels[row.argmax()]}
+            for first, last, row in zip(tokens.word_starts, lasts, rows, strict=False)
+        ]
+        words = [word for word in words if word["text"]]  # Byte-level BPE has words of spaces.
+        found = [
+            _span(str(text), words[first]["start"], words[last]["end"]) | {"label": name}
+            for name, first, last in entities([word["tag"] for word in words])
+        ]
+        results.append({"entities": found, "words": words})
+    return results
+
+
+def _span(text: str, start: int, end: int) -> dict[str, Any]:
+    """Some tokenizers count the space before a word as part of it."""
+    stripped = text[start:end].lstrip()
+    return {"text": stripped, "start": int(end) - len(stripped), "end": int(end)}

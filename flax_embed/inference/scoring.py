@@ -1,0 +1,65 @@
+"""Masked-LM loss and accuracy on held-out text."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array
+
+from flax_embed.data.batch import Batch
+from flax_embed.data.examples import Example
+from flax_embed.data.masking import unigram_log_probabilities
+from flax_embed.errors import InputError
+from flax_embed.inference import engine
+from flax_embed.model.encoder import Encoder
+from flax_embed.streams import chunked
+
+_BANDS = {"1-100": slice(0, 100), "101-1000": slice(100, 1000), "1001+": slice(1000, None)}
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenScores:
+    """For each id: how often it was hidden, its summed loss, and how often it was guessed."""
+
+    targets: np.ndarray
+    losses: np.ndarray
+    hits: np.ndarray
+
+    def summary(self, ids: np.ndarray | slice = slice(None)) -> dict[str, float]:
+        """Returns the number of targets, the mean loss and the accuracy over some ids, or all."""
+        count = int(self.targets[ids].sum())
+        loss, accuracy = (float(sums[ids].sum() / count) for sums in (self.losses, self.hits))
+        return {"targets": count, "loss": loss, "accuracy": accuracy}
+
+    def bands(self, counts: np.ndarray) -> dict[str, dict[str, float]]:
+        """Returns the `summary` of each band of frequency rank that has targets."""
+        ranked = np.argsort(-counts, kind="stable")
+        bands = {name: ranked[ranks] for name, ranks in _BANDS.items()}
+        return {name: self.summary(ids) for name, ids in bands.items() if self.targets[ids].any()}
+
+    def unigram_loss(self, counts: np.ndarray) -> float:
+        """Returns the loss on the same targets of guessing by `counts` alone."""
+        return float(
+            -np.average(unigram_log_probabilities(counts), weights=self.targets[: len(counts)])
+        )
+
+
+def _loss_and_hit(encoder: Encoder, batch: Batch) -> Array:
+    logits = engine.logits(encoder, batch)
+    picked = jnp.take_along_axis(logits, batch.labels[..., None], axis=-1)[..., 0]
+    loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels)
+    return jnp.stack([loss, (picked >= logits.max(-1)).astype(loss.dtype)], axis=-1)
+
+
+def score_tokens(encoder: Encoder, examples: Iterable[Example]) -> TokenScores:
+    """Scores the targets of `evaluation_examples`."""
+    sums = np.zeros((encoder.config.vocab_size, 3))
+    for chunk in chunked(examples, lambda example: len(example.ids), 1 << 19):
+        outputs = np.concatenate(engine.run(encoder, _loss_and_hit, chunk, share=0.25))
+        labels = np.concatenate([example.labels for example in chunk])
+        np.add.at(sums, labels, np.c_[np.ones(len(labels)), outputs])
+    if not sums[:, 0].any():
+        raise InputError("The held-out text has no token that the tokenizer knows.")
+    return TokenScores(*sums.T)

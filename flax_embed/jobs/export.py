@@ -1,0 +1,66 @@
+"""Jobs that write arrays: `encode` for texts, and `vectors` for the token table."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flax_embed.errors import InputError
+from flax_embed.inference.model import Model
+from flax_embed.options import LongText, Pooling
+from flax_embed.storage import replacing
+from flax_embed.text.labelled import read_texts
+from flax_embed.text.vectors import write_word_vectors
+
+
+def encode_file(
+    model: Model,
+    file: Path,
+    out: Path,
+    *,
+    pooling: Pooling | None = None,
+    normalize: bool | None = None,
+    long: LongText | None = None,
+    text_column: str | None = None,
+    encoding: str = "utf-8",
+    progress: Callable[[int, int], None] | None = None,
+) -> dict[str, Any]:
+    """Streams a vector for each line or row of `file` into the `.npy` file `out`."""
+    if out.suffix.lower() != ".npy":
+        raise InputError(f"{out} must end in .npy.")
+    # The header needs the count, and counting finds a damaged file before any work is done.
+    total = sum(1 for _ in read_texts(file, {"text": text_column}, encoding))
+    if not total:
+        raise InputError(f"{file} holds no text.")
+    reader, started, done = model.sentence_reader(long), time.perf_counter(), 0
+    texts = read_texts(file, {"text": text_column}, encoding)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as scratch, scratch.open("wb") as stream:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (total, model.config.features)}
+        np.lib.format.write_array_header_1_0(stream, header)
+        for vectors in model.encode_chunks(texts, reader, pooling=pooling, normalize=normalize):
+            stream.write(vectors.astype("<f4").tobytes())
+            done += len(vectors)
+            if progress is not None:
+                progress(done, total)
+        if done != total:
+            raise InputError(f"{file} changed while it was being read.")
+    return {
+        "out": str(out),
+        "texts": total,
+        "features": model.config.features,
+        "texts_cut": reader.texts_cut,
+        "tokens_per_second": reader.tokens / (time.perf_counter() - started),
+    }
+
+
+def save_vectors(model: Model, out: Path) -> dict[str, Any]:
+    """Writes the token table alone, a row for each token of the vocabulary."""
+    tokenizer = model.tokenizer
+    if out.name.lower() == "vocab.txt" and out.exists():
+        raise InputError(f"{out} is a tokenizer's vocabulary. Choose another name.")
+    table = np.asarray(model.encoder.embed.embedding[...])[: tokenizer.size]
+    files = write_word_vectors(out, [tokenizer.token(i) for i in range(tokenizer.size)], table)
+    return {"files": list(map(str, files)), "rows": len(table), "features": table.shape[1]}

@@ -1,0 +1,118 @@
+"""Masked-LM training on a corpus: its text, its defaults and its batches."""
+
+import itertools
+import logging
+import math
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+
+from flax_embed.data.cache import TokenizedText, tokenize
+from flax_embed.data.masking import evaluation_examples, training_batch
+from flax_embed.data.packing import PackedText
+from flax_embed.errors import InputError
+from flax_embed.hardware import tokens_per_batch
+from flax_embed.inference.scoring import score_tokens
+from flax_embed.jobs.running import Course, trained_rate, whole_batch
+from flax_embed.jobs.settings import MaskedLMSettings
+from flax_embed.model.config import EncoderConfig
+from flax_embed.streams import chunked
+from flax_embed.text.corpus import Corpus, Paths
+from flax_embed.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Settings = TypeVar("Settings", bound=MaskedLMSettings)
+
+_DEFAULT_MINUTES = 10
+_SAMPLE_TOKENS = 32_768  # Of held-out text, scored while the run is under way.
+
+
+def open_corpus(paths: Paths, settings: MaskedLMSettings) -> Corpus:
+    """Returns a corpus that is read as the settings say."""
+    return Corpus(
+        paths,
+        documents=settings.documents,
+        text_column=settings.text_column,
+        encoding=settings.encoding,
+    )
+
+
+def prepare_text(
+    corpus: Corpus, valid: Corpus | None, tokenizer: Tokenizer, *, whole_word: bool
+) -> tuple[TokenizedText, TokenizedText]:
+    """Returns the training text and the held-out text."""
+    held_out = None if valid is None else tokenize(valid, tokenizer)
+    text = tokenize(corpus, tokenizer, words=whole_word)
+    logger.info(
+        "Read %s tokens in %s documents; a document is a %s",
+        f"{text.num_tokens:,}",
+        f"{len(text.starts):,}",
+        " or ".join(text.units),
+    )
+    if held_out is None:
+        text, held_out = text.hold_out()
+        logger.info("Held out %s tokens", f"{held_out.num_tokens:,}")
+    unknown = 0 if tokenizer.unk_id is None else text.counts[tokenizer.unk_id] / text.num_tokens
+    if unknown > 0.01:
+        logger.warning("%.1f%% of the tokens are unknown to the tokenizer", 100 * unknown)
+    return text, held_out
+
+
+def default_length() -> int:
+    """Returns the length of a training row: attention is dear on a CPU."""
+    return 128 if jax.default_backend() == "cpu" else 512
+
+
+def with_batch_size(settings: Settings) -> Settings:
+    """Decides the batch size from the devices and the length."""
+    devices = 1 if jax.default_backend() == "cpu" else jax.device_count()
+    rows = devices * tokens_per_batch() // (settings.max_length or default_length())
+    return settings.decide(batch_size=whole_batch(rows, settings))
+
+
+def for_trained_weights(settings: Settings, config: EncoderConfig) -> Settings:
+    """Decides what is still open as suits a model that has been trained before."""
+    return with_batch_size(
+        settings.decide(
+            max_length=min(config.max_length, default_length()),
+            mask_rate=0.15,
+            optimizer="adamw",
+            learning_rate=trained_rate(config),
+            embedding_rate=1.0,
+            embedding_warmup=100,
+        )
+    )
+
+
+def course(
+    settings: Any,
+    tokenizer: Tokenizer,
+    text: TokenizedText,
+    held_out: TokenizedText,
+    *,
+    epochs: int,
+) -> Course:
+    """Returns the batches and the running score. By default a run is `epochs` or ten minutes."""
+    packed = PackedText(text, tokenizer, settings.max_length)
+    examples = evaluation_examples(held_out, tokenizer, settings.max_length)
+    spread = itertools.islice(examples, 0, None, math.ceil(held_out.num_tokens / _SAMPLE_TOKENS))
+    sample = next(chunked(spread, lambda example: len(example.ids), _SAMPLE_TOKENS), [])
+    if not sample:
+        raise InputError("The held-out text has no token that the tokenizer knows.")
+    return Course(
+        batch=partial(
+            training_batch,
+            packed,
+            batch_size=settings.batch_size,
+            rate=settings.mask_rate,
+            seed=settings.seed,
+        ),
+        evaluate=lambda encoder: {
+            "valid_sample_loss": score_tokens(encoder, sample).summary()["loss"]
+        },
+        steps_per_epoch=len(packed) / settings.batch_size,
+        default_steps=math.ceil(epochs * len(packed) / settings.batch_size),
+        default_minutes=_DEFAULT_MINUTES,
+    )

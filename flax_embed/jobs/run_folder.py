@@ -1,0 +1,112 @@
+"""A run's folder: who may write to it, and whether a command resumes what it holds."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import filelock
+import tomli_w
+
+from flax_embed.errors import InputError
+from flax_embed.jobs.settings import RunSettings, read_toml
+from flax_embed.storage import LOCK, PathLike, contents, write_text
+
+FORMAT = 1
+Settings = TypeVar("Settings", bound=RunSettings)
+
+
+class RunFolder(Generic[Settings]):
+    """A folder that is new, or holds a run of the same command on the same inputs.
+
+    Attributes:
+      settings: Those asked for, with the earlier run's choices in place of undecided ones.
+      earlier: The `[run]` table and the step count of the run being resumed; empty if it is new.
+    """
+
+    def __init__(
+        self, path: Path, command: str, settings: Settings, inputs: dict[str, str]
+    ) -> None:
+        self.path, self.command, self.settings, self.inputs = path, command, settings, dict(inputs)
+        self.earlier: dict[str, Any] = {}
+        self._earlier_inputs: dict[str, str] = {}
+        if not contents(path):
+            return
+        stored = read_toml(path / "run.toml")
+        if stored.get("format", 0) > FORMAT:
+            raise InputError(f"{path} was written by a newer flax_embed. Upgrade to resume it.")
+        if stored.get("command") != command:
+            raise InputError(f"{path} does not hold a run of `{command}`. Choose a new folder.")
+        self.earlier = {**stored["run"], "steps": stored["settings"]["steps"]}
+        self._earlier_inputs = stored["inputs"]
+        differences, inherited = [], {}
+        for field in dataclasses.fields(settings):
+            now, then = (
+                getattr(settings, field.name),
+                stored["settings"].get(field.name, field.default),
+            )
+            if not field.metadata["free"]:
+                inherited[field.name] = then
+                if now is not None and now != then:
+                    differences.append(f"{field.name} was {then!r}, now {now!r}")
+        self._refuse(differences + self._changed(inputs))
+        self.settings = settings.decide(**inherited)
+
+    def _changed(self, inputs: dict[str, str]) -> list[str]:
+        return [
+            f"the {name} differs"
+            for name in inputs
+            if inputs[name] != self._earlier_inputs.get(name)
+        ]
+
+    def _refuse(self, differences: list[str]) -> None:
+        if differences:
+            raise InputError(
+                f"{self.path} holds another run: {'; '.join(differences)}. "
+                "Repeat its command to resume it, or choose a new folder."
+            )
+
+    def depends_on(self, **inputs: str) -> None:
+        """Records the hashes of more inputs, which must be those of the earlier run."""
+        self._refuse(self._changed(inputs) if self.earlier else [])
+        self.inputs |= inputs
+
+    def record(self, settings: RunSettings, **run: Any) -> None:
+        """Writes run.toml, which makes this a run's folder."""
+        decided = settings.decided()
+        budgets = {name: decided.pop(name) for name in ("minutes", "epochs") if name in decided}
+        document = {
+            "format": FORMAT,
+            "command": self.command,
+            "run": run | budgets,
+            "inputs": self.inputs,
+            "settings": decided,
+        }
+        write_text(self.path / "run.toml", tomli_w.dumps(document))
+
+
+@contextmanager
+def claim(out: PathLike) -> Iterator[Path]:
+    """Locks a run's folder. One that holds anything else is refused untouched."""
+    path = Path(out)
+    held = contents(path)
+    if held and "run.toml" not in held:
+        raise InputError(
+            f"{path} holds other files, such as {min(held)}, and no run. Choose a new or empty folder."
+        )
+    created = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path / LOCK).acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"Another run is writing to {path}.") from None
+    try:
+        with lock:
+            yield path
+    finally:
+        if not contents(path):  # A command that never started leaves nothing behind.
+            (path / LOCK).unlink(missing_ok=True)
+            for folder in created:
+                if not any(folder.iterdir()):
+                    folder.rmdir()

@@ -1,0 +1,128 @@
+"""The model that a run starts from: a new one shaped by its settings, or a trained one."""
+
+import dataclasses
+import logging
+import zlib
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from flax_embed import init, tables
+from flax_embed.errors import InputError
+from flax_embed.inference.model import Model
+from flax_embed.jobs.settings import RunSettings, TrainSettings
+from flax_embed.model import surgery
+from flax_embed.model.config import EncoderConfig
+from flax_embed.model.encoder import Encoder
+from flax_embed.model.start import start_at_neighbours, start_at_unigram
+from flax_embed.text.tokenizer import Tokenizer
+from flax_embed.text.vectors import read_word_vectors
+
+logger = logging.getLogger(__name__)
+
+_CONFIG_FIELDS = {field.name for field in dataclasses.fields(EncoderConfig)} - {
+    "vocab_size",
+    "task",
+}
+
+
+def config_changes(settings: RunSettings) -> dict[str, Any]:
+    """Returns the fields of `EncoderConfig` that the settings decide."""
+    changes = {name: value for name, value in settings.decided().items() if name in _CONFIG_FIELDS}
+    if settings.dropout is None:
+        return changes
+    return dict.fromkeys(("attention_dropout", "embedding_dropout"), settings.dropout) | changes
+
+
+def new_config(settings: Any, tokenizer: Tokenizer) -> tuple[EncoderConfig, TrainSettings]:
+    """Returns a new model's configuration, and the settings with its choices filled in."""
+    config = EncoderConfig.preset(
+        settings.arch,
+        settings.size,
+        vocab_size=tokenizer.size,
+        padding_id=tokenizer.pad_id,
+        **config_changes(settings),
+    )
+    names = _CONFIG_FIELDS & {field.name for field in dataclasses.fields(settings)}
+    return config, settings.decide(**{name: getattr(config, name) for name in names})
+
+
+def _table_init(settings: Any, tokenizer: Tokenizer, counts: np.ndarray) -> init.Initializer:
+    stddev = settings.init_stddev
+    if settings.init in ("frequency", "inverse_sqrt"):
+        rule: init.FrequencyRule = "relative" if settings.init == "frequency" else "inverse_sqrt"
+        chosen = init.frequency_weighted(
+            counts, stddev, rule=rule, special_ids=tokenizer.special_ids
+        )
+    else:
+        chosen = {
+            "normal": init.normal(stddev),
+            "truncated": init.truncated_normal(stddev),
+            "xavier": init.xavier_uniform(),
+        }[settings.init]
+    if settings.word_vectors is None:
+        return chosen
+    seeded = init.from_vectors(
+        tokenizer.words(),
+        *read_word_vectors(settings.word_vectors),
+        project=True,
+        stddev=None if settings.rescale_vectors is False else stddev,
+        fallback=chosen,
+    )
+    logger.info(
+        "Word vectors cover %.1f%% of the vocabulary and %.1f%% of the text",
+        100 * seeded.coverage,
+        100 * counts[seeded.found].sum() / counts.sum(),
+    )
+    return seeded
+
+
+def new_model(
+    config: EncoderConfig, settings: TrainSettings, tokenizer: Tokenizer, counts: np.ndarray
+) -> Model:
+    """Returns an untrained model that already knows the tokens' frequencies."""
+    embedding_init = _table_init(settings, tokenizer, counts)
+    encoder = Encoder(config, embedding_init=embedding_init, rngs=nnx.Rngs(settings.seed))
+    start_at_unigram(encoder, counts)
+    if settings.neighbour_init:
+        start_at_neighbours(encoder)
+    return Model(encoder, tokenizer)
+
+
+def push_frequent_rows(model: Model, counts: np.ndarray, strength: float) -> None:
+    """Pushes the commonest tenth of the tokens away from the table's centre."""
+    ordinary, table = model.tokenizer.ordinary_ids, model.encoder.embed.embedding
+    frequent = ordinary[np.argsort(-counts[ordinary], kind="stable")[: len(ordinary) // 10]]
+    table[...] = tables.push_from_centre(table[...], strength, rows=frequent)
+
+
+def refit(model: Model, settings: Any) -> None:
+    """Gives a trained model the length, dropout and other changes that the settings ask for."""
+    encoder, changes = model.encoder, config_changes(settings)
+    length = changes.pop("max_length")
+    if length > encoder.config.max_length:
+        method = settings.extend or (
+            "tile" if encoder.config.positions == "learned" else "interpolate"
+        )
+        logger.info("Extending %d positions to %d: %s", encoder.config.max_length, length, method)
+        encoder = surgery.with_length(encoder, length, method)
+        if model.sentence is not None:
+            model.sentence = dataclasses.replace(model.sentence, max_length=length)
+    elif settings.extend:
+        raise InputError(
+            f"`extend` needs a `max_length` past the model's {encoder.config.max_length}."
+        )
+    replaced = {}
+    if changes.get("segments") == "zeroed" and encoder.embed.segment_table is not None:
+        replaced["embed/segment_table"] = jnp.zeros_like(encoder.embed.segment_table[...])
+    model.encoder = surgery.rebuilt(encoder, replaced, **changes)
+
+
+def model_digest(model: Model) -> str:
+    """A checksum of a model's weights and vocabulary."""
+    checksum = 0
+    for weight in surgery.weights(model.encoder).values():
+        checksum = zlib.crc32(np.ascontiguousarray(weight).data, checksum)
+    return f"{checksum:08x}{model.tokenizer.fingerprint}"

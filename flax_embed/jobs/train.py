@@ -1,0 +1,195 @@
+"""`train`: from a corpus to a masked language model."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from flax_embed.data.masking import evaluation_examples
+from flax_embed.hardware import fastest_precision
+from flax_embed.inference.model import Model, load
+from flax_embed.inference.scoring import score_tokens
+from flax_embed.jobs import masked_lm, starting
+from flax_embed.jobs.run_folder import RunFolder, claim
+from flax_embed.jobs.running import make_optimizer, run
+from flax_embed.jobs.settings import TrainSettings
+from flax_embed.model import surgery
+from flax_embed.model.config import SIZES
+from flax_embed.model.encoder import abstract_encoder
+from flax_embed.model.losses import task_loss
+from flax_embed.model.start import start_at_unigram
+from flax_embed.storage import PathLike
+from flax_embed.text.corpus import Corpus, Paths
+from flax_embed.text.files import check_file
+from flax_embed.text.tokenizer import Tokenizer
+from flax_embed.text.wordpiece import corpus_tokenizer
+from flax_embed.training.loop import Progress
+from flax_embed.training.mesh import check_batch_size, make_mesh
+from flax_embed.training.step import step_memory
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    """What a run achieved. The losses are in nats, over the same hidden tokens of held-out text."""
+
+    out: str
+    steps: int
+    resumed_from: int
+    epochs: float
+    tokens_per_second: float
+    valid_loss: float
+    valid_accuracy: float
+    unigram_loss: float
+    parameters: int
+    vocab_size: int
+
+
+def train(
+    corpus: Paths,
+    out: PathLike,
+    *,
+    valid: Paths | None = None,
+    config: PathLike | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> TrainResult:
+    """Trains a masked language model and saves it in `out`. The same call resumes an unfinished run.
+
+    Args:
+      corpus: Text files, tables and folders.
+      out: The run's folder.
+      valid: Held-out text. By default part of the corpus is held out.
+      config: A TOML file of settings.
+      progress: Is called with each logged record and the number of steps.
+      **settings: Fields of `TrainSettings`, which override `config`.
+    """
+    asked = TrainSettings.create(config, **settings)
+    texts = _open_texts(corpus, valid, asked)
+    with claim(out) as path:
+        digests = [text.digest if text else "" for text in texts]
+        folder = RunFolder(
+            path, "train", asked, dict(zip(("corpus", "held-out text"), digests, strict=True))
+        )
+        trained, tokenizer, chosen = _begin(folder.settings, texts[0], path)
+        folder.depends_on(
+            tokenizer=tokenizer.fingerprint, model=starting.model_digest(trained) if trained else ""
+        )
+        text, held_out = masked_lm.prepare_text(*texts, tokenizer, whole_word=chosen.whole_word)
+        if trained is None:
+            shape, chosen = starting.new_config(chosen, tokenizer)
+            model = starting.new_model(shape, chosen, tokenizer, text.counts)
+        else:
+            model = _continued(trained, chosen, text.counts)
+        if chosen.push_from_centre:
+            starting.push_frequent_rows(model, text.counts, chosen.push_from_centre)
+        parameters = sum(weight.size for weight in surgery.weights(model.encoder).values())
+        logger.info(
+            "The model has %s parameters and %s tokens", f"{parameters:,}", f"{tokenizer.size:,}"
+        )
+
+        course = masked_lm.course(chosen, tokenizer, text, held_out, epochs=3 if trained else 20)
+        plan, outcome = run(folder, chosen, model, course, progress)
+        scores = score_tokens(
+            model.encoder, evaluation_examples(held_out, tokenizer, model.max_length)
+        )
+        return TrainResult(
+            out=str(out),
+            steps=plan.steps,
+            resumed_from=outcome.resumed_from,
+            epochs=plan.steps / course.steps_per_epoch,
+            tokens_per_second=outcome.tokens_per_second,
+            valid_loss=scores.summary()["loss"],
+            valid_accuracy=scores.summary()["accuracy"],
+            unigram_loss=scores.unigram_loss(text.counts),
+            parameters=parameters,
+            vocab_size=tokenizer.size,
+        )
+
+
+def dry_run(
+    corpus: Paths, *, valid: Paths | None = None, config: PathLike | None = None, **settings: Any
+) -> dict[str, Any]:
+    """Returns what `train` would decide, its parameter counts and its bytes on each device."""
+    asked = TrainSettings.create(config, **settings).decide(precision=fastest_precision())
+    texts = _open_texts(corpus, valid, asked)
+    trained, tokenizer, chosen = _begin(asked, texts[0], None)
+    text, held_out = masked_lm.prepare_text(*texts, tokenizer, whole_word=chosen.whole_word)
+    if trained is None:
+        shape, chosen = starting.new_config(chosen, tokenizer)
+    else:
+        shape = _continued(trained, chosen, text.counts).config
+    encoder = abstract_encoder(shape, chosen.precision)
+    sizes = {path: weight.size for path, weight in surgery.weights(encoder).items()}
+    batch = masked_lm.course(chosen, tokenizer, text, held_out, epochs=1).batch(0)
+    return {
+        "settings": chosen.decided(),
+        "parameters": sum(sizes.values()),
+        "table_parameters": sizes["embed/embedding"],
+        "mesh": dict(make_mesh().shape),
+        "bytes_per_device": step_memory(
+            encoder, make_optimizer(chosen), task_loss, batch, micro_batches=chosen.micro_batches
+        ),
+    }
+
+
+def _open_texts(
+    corpus: Paths, valid: Paths | None, settings: TrainSettings
+) -> tuple[Corpus, Corpus | None]:
+    if settings.word_vectors is not None:
+        check_file(Path(settings.word_vectors))
+    if settings.batch_size is not None:
+        check_batch_size(make_mesh(), settings.batch_size, settings.micro_batches)
+    held_out = None if valid is None else masked_lm.open_corpus(valid, settings)
+    return masked_lm.open_corpus(corpus, settings), held_out
+
+
+def _begin(
+    settings: TrainSettings, corpus: Corpus, out: Path | None
+) -> tuple[Model | None, Tokenizer, Any]:
+    """Returns the trained model if there is one, the tokenizer, and the decided settings."""
+    if settings.from_model is not None:
+        model = load(settings.from_model)
+        return model, model.tokenizer, masked_lm.for_trained_weights(settings, model.config)
+    if settings.tokenizer is not None:
+        tokenizer = Tokenizer.load(settings.tokenizer)
+    elif out is not None and (out / "tokenizer.json").exists():
+        tokenizer = Tokenizer.load(out)  # A later release might learn another from the same corpus.
+    else:
+        logger.info("Learning a tokenizer")
+        tokenizer = corpus_tokenizer(corpus, settings.vocab_size, lowercase=not settings.cased)
+    return None, tokenizer, _from_scratch(settings)
+
+
+def _from_scratch(settings: TrainSettings) -> TrainSettings:
+    chosen: Any = settings.decide(
+        size="tiny" if jax.default_backend() == "cpu" else "small",
+        arch="modern",
+        max_length=masked_lm.default_length(),
+        mask_rate=0.3,
+        dropout=0.0,
+        optimizer="muon",
+        embedding_rate=3.0,
+        embedding_warmup=0,
+        init="normal",
+        init_stddev=0.02,
+        neighbour_init=True,
+    )
+    features = SIZES[chosen.size][1]
+    return masked_lm.with_batch_size(chosen.decide(learning_rate=round(2e-3 * 128 / features, 6)))
+
+
+def _continued(model: Model, settings: TrainSettings, counts: np.ndarray) -> Model:
+    starting.refit(model, settings)
+    if model.config.task != "masked_lm":
+        logger.warning("%s has no masked-LM head, so a new one is trained", settings.from_model)
+        model.encoder = surgery.with_head(
+            model.encoder, "masked_lm", pooler={}, rngs=nnx.Rngs(settings.seed)
+        )
+        start_at_unigram(model.encoder, counts)
+    return model

@@ -1,0 +1,74 @@
+"""Makes a changed encoder from a trained one: longer, or with another head."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from flax_embed import positions
+from flax_embed.errors import InputError
+from flax_embed.model.config import Task
+from flax_embed.model.encoder import Encoder, abstract_encoder, encoder_from_weights
+from flax_embed.model.heads import Head
+from flax_embed.options import Extension
+from flax_embed.trees import named_leaves
+
+
+def weights(encoder: Encoder) -> dict[str, Array]:
+    """Returns every weight, frozen ones too, by path."""
+    return named_leaves(nnx.state(encoder))
+
+
+def rebuilt(
+    encoder: Encoder, replaced: Mapping[str, Array] | None = None, **changes: Any
+) -> Encoder:
+    """Returns the encoder under a changed configuration, with some weights replaced."""
+    like = abstract_encoder(dataclasses.replace(encoder.config, **changes), encoder.dtype)
+    values = weights(encoder) | dict(replaced or {})
+    for path, wanted in weights(like).items():
+        if path not in values or values[path].shape != wanted.shape:
+            raise InputError(f"The model's weights do not fit {changes}: {path} would change.")
+    return encoder_from_weights(like, values)
+
+
+def with_length(encoder: Encoder, length: int, method: Extension) -> Encoder:
+    """Returns an encoder for `length` tokens. Without a table, "interpolate" scales the positions."""
+    config = encoder.config
+    if config.positions == "learned":
+        table = encoder.embed.position_table[...]
+        longer = positions.extend(table, length, method, reserved=config.position_offset)
+        return rebuilt(encoder, {"embed/position_table": longer}, max_length=length)
+    if config.positions not in ("rope", "sinusoidal"):
+        return rebuilt(encoder, max_length=length)
+    if method != "interpolate":
+        raise InputError(f"`extend={method!r}` needs a position table. Use 'interpolate'.")
+    scale = config.position_scale * length / config.max_length
+    return rebuilt(encoder, max_length=length, position_scale=scale)
+
+
+def with_head(
+    encoder: Encoder,
+    task: Task,
+    labels: tuple[str, ...] = (),
+    *,
+    pooler: Mapping[str, ArrayLike],
+    rngs: nnx.Rngs,
+) -> Encoder:
+    """Returns an encoder with a head for `task`, which keeps what the family would keep of the old."""
+    old = encoder.config
+    if (old.task, old.labels) == (task, labels):
+        return encoder
+    config = dataclasses.replace(old, task=task, labels=labels)
+    head = Head(config, encoder.embed.embedding.shape[1], dtype=encoder.dtype, rngs=rngs)
+    fresh = named_leaves({"head": nnx.state(head)})
+    pooled = ("classification", "regression")
+    if old.task != "none" and (config.modern or (old.task in pooled and task in pooled)):
+        fresh = {path: x for path, x in fresh.items() if path in ("head/table", "head/bias")}
+    elif config.family == "bert" and task in pooled and pooler:
+        fresh["head/dense/kernel"] = jnp.asarray(pooler["pooler.dense.weight"], jnp.float32).T
+        fresh["head/dense/bias"] = jnp.asarray(pooler["pooler.dense.bias"], jnp.float32)
+    return rebuilt(encoder, fresh, task=task, labels=labels)

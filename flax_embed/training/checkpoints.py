@@ -1,0 +1,99 @@
+"""Orbax checkpoints, one folder for each step, with a checksum that Orbax does not keep."""
+
+import logging
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint.experimental.v1 as ocp
+from jaxtyping import Array
+
+from flax_embed.errors import InputError
+from flax_embed.training.step import TrainState
+from flax_embed.trees import map_named, named_leaves
+
+logger = logging.getLogger(__name__)
+
+_KEEP_NEWEST = 2
+
+
+@jax.jit
+def _checksum(arrays: dict[str, Array]) -> Array:
+    """Adds up all 32-bit words, which any flipped bit changes and no sharding does."""
+    words = [jax.lax.bitcast_convert_type(x, jnp.uint32).sum() for x in arrays.values()]
+    return jnp.stack(words).sum()
+
+
+class Checkpoints:
+    """The checkpoints in one folder. A save runs in the background until the next call."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self._pending: tuple[Any, Collection[int]] | None = None
+
+    def steps(self) -> list[int]:
+        """Returns the steps that have a folder, oldest first."""
+        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdigit())
+
+    def save(self, state: TrainState, *, keep: Collection[int] = ()) -> None:
+        """Starts a save. Once it is whole, all but the two newest steps and `keep` are deleted."""
+        self.wait()
+        step, arrays = int(state.step), named_leaves(state)
+        if step <= max(self.steps(), default=-1):
+            raise InputError(f"Cannot save step {step}: {self.folder} holds {self.steps()[-1]}.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        metadata = {"checksum": int(_checksum(arrays))}
+        self._pending = (
+            ocp.save_async(self.folder / str(step), arrays, custom_metadata=metadata),
+            keep,
+        )
+
+    def wait(self) -> None:
+        """Finishes the save in progress, and raises if it failed."""
+        if self._pending is not None:
+            (response, keep), self._pending = self._pending, None
+            response.result()
+            for step in set(self.steps()[:-_KEEP_NEWEST]).difference(keep):
+                shutil.rmtree(self.folder / str(step))
+
+    def load(self, step: int, like: TrainState) -> TrainState:
+        """Returns a saved state, laid out as `like`. Raises `OSError` if the files are damaged."""
+        path, wanted = self.folder / str(step), named_leaves(like)
+        try:
+            saved = ocp.metadata(path)
+            shapes = {name: tuple(leaf.shape) for name, leaf in saved.metadata.items()}
+            expected = {name: leaf.shape for name, leaf in wanted.items()}
+            if different := sorted({name for name, _ in shapes.items() ^ expected.items()}):
+                raise InputError(
+                    f"{path} is of another model or optimiser. "
+                    f"These differ: {', '.join(different[:6])}."
+                )
+            arrays = ocp.load(path, wanted)
+        except InputError:
+            raise
+        except Exception as error:  # Orbax and TensorStore raise a dozen kinds.
+            raise OSError(f"{path} cannot be read: {str(error)[:200]}") from error
+        if saved.custom_metadata != {"checksum": int(_checksum(arrays))}:
+            raise OSError(f"{path} fails its checksum")
+        return map_named(lambda name, _: arrays[name], like)
+
+    def resume(self, fresh: TrainState) -> TrainState:
+        """Returns the newest good state, or `fresh`. Damaged newer ones are moved aside."""
+        for step in reversed(self.steps()):
+            try:
+                return self.load(step, fresh)
+            except OSError as error:
+                logger.warning("Skipping a damaged checkpoint: %s", error)
+                aside = self.folder / f"{step}.damaged"
+                shutil.rmtree(aside, ignore_errors=True)
+                (self.folder / str(step)).rename(aside)
+        return fresh
+
+    def discard_after(self, step: int) -> None:
+        """Deletes the checkpoints past `step`, newest first."""
+        for later in reversed(self.steps()):
+            if later > step:
+                shutil.rmtree(self.folder / str(later))

@@ -1,0 +1,213 @@
+"""The training loop, for any objective."""
+
+import dataclasses
+import itertools
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from flax_embed.data.batch import Batch
+from flax_embed.errors import InputError
+from flax_embed.optim import warmup_stable_decay
+from flax_embed.streams import prefetched
+from flax_embed.training.checkpoints import Checkpoints
+from flax_embed.training.metrics import MetricsLog, Record
+from flax_embed.training.step import StepMetrics, Trainer
+
+logger = logging.getLogger(__name__)
+
+Progress = Callable[[Record, int], None]
+"""Is told each logged record, and the number of steps in all."""
+
+_SAVE_SECONDS = 120
+_SKIPS_ALLOWED = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How long a run is, and what happens at which step."""
+
+    steps: int
+    learning_rate: float
+    """The peak that the optimiser was built with; the loop applies the schedule and logs it."""
+    warmup_steps: int
+    decay_steps: int
+    log_every: int
+    eval_every: int
+    save_every: int | None = None
+    """None saves every two minutes."""
+    best: str | None = None
+    """Ends with the evaluated step at which this metric was highest, not with the last."""
+
+    @property
+    def decay_start(self) -> int:
+        """The last step that a longer run would have reached in the same way."""
+        return self.steps - self.decay_steps
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What a run did."""
+
+    resumed_from: int
+    tokens_per_second: float
+    kept_step: int
+
+
+def seconds_per_step(
+    trainer: Trainer, batch: Callable[[int], Batch], *, seconds: float = 2
+) -> float:
+    """Times a few steps of a fresh trainer at rate 0, and leaves it fresh."""
+    jax.block_until_ready(trainer.step(batch(0), 0))
+    times = [time.perf_counter()]
+    for rows in prefetched(batch, itertools.count()):
+        jax.block_until_ready(trainer.step(rows, 0))
+        times.append(time.perf_counter())
+        if times[-1] - times[0] > seconds and len(times) > 3:
+            break
+    trainer.restart()
+    return float(np.median(np.diff(times)))
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """Turns the first Ctrl-C or SIGTERM into an event. A second one acts as it normally does."""
+    stop = threading.Event()
+    kinds = (
+        (signal.SIGINT, signal.SIGTERM)
+        if threading.current_thread() is threading.main_thread()
+        else ()
+    )
+
+    def restore() -> None:
+        for kind, handler in previous.items():
+            signal.signal(kind, handler)
+
+    def request(*_: object) -> None:
+        stop.set()
+        restore()
+
+    previous = {kind: signal.signal(kind, request) for kind in kinds}
+    try:
+        yield stop
+    finally:
+        restore()
+
+
+class _Meter:
+    """Gathers the steps since the last record, and reads the device only to make the next."""
+
+    def __init__(self, seconds_before: float) -> None:
+        self.pending: list[StepMetrics] = []
+        self.origin = time.perf_counter() - seconds_before
+        self.started: float | None = None
+        self.tokens = self.skipped = 0
+        self.tokens_per_second = 0.0
+
+    def add(self, metrics: StepMetrics, batch: Batch) -> None:
+        self.pending.append(metrics)
+        if self.started is None:  # The clock starts when the first step, which compiles, is over.
+            jax.block_until_ready(metrics)
+            self.started = time.perf_counter()
+        else:
+            self.tokens += int(np.count_nonzero(batch.rows.documents))
+
+    def record(self, step: int) -> Record:
+        loss_sums, counts, norms = np.array(jax.device_get(self.pending), np.float64).T
+        self.pending.clear()
+        finite = np.isfinite(norms)
+        for good in finite:
+            self.skipped = 0 if good else self.skipped + 1
+            if self.skipped > _SKIPS_ALLOWED:
+                raise InputError(
+                    f"By step {step} the gradient was not finite on {self.skipped} steps in a row. "
+                    "The last checkpoint is intact. Try a lower `--learning-rate` in a new folder."
+                )
+        now, count = time.perf_counter(), counts[finite].sum()
+        self.tokens_per_second = self.tokens / (now - (self.started or 0))
+        return {
+            "step": step,
+            "loss": float(loss_sums[finite].sum() / count) if count else math.nan,
+            "gradient_norm": float(norms[-1]),
+            "skipped_steps": int((~finite).sum()),
+            "tokens_per_second": self.tokens_per_second,
+            "seconds": now - self.origin,
+        }
+
+
+def fit(
+    trainer: Trainer,
+    batch: Callable[[int], Batch],
+    plan: Plan,
+    folder: Path,
+    *,
+    evaluate: Callable[[Any], Record],
+    progress: Progress | None = None,
+) -> Outcome:
+    """Trains to `plan.steps`, from the newest good checkpoint in `folder` if there is one.
+
+    `batch` is a pure function of the step, so the checkpoint needs no iterator state. Ctrl-C and
+    SIGTERM save, then raise `KeyboardInterrupt`.
+    """
+    checkpoints = Checkpoints(folder / "checkpoints")
+    trainer.state = checkpoints.resume(trainer.state)
+    start = int(trainer.state.step)
+    if start:
+        logger.info("Resuming from step %d of %d", start, plan.steps)
+    log = MetricsLog(folder / "metrics.jsonl", start)
+    last = log.records[-1] if log.records else {}
+    schedule = warmup_stable_decay(
+        1, plan.steps, warmup_steps=plan.warmup_steps, decay_steps=plan.decay_steps
+    )
+    rates = np.asarray(jax.jit(schedule)(np.arange(plan.steps)))
+    meter, saved_at = _Meter(last.get("seconds", 0)), time.monotonic()
+
+    def best_step() -> int | None:
+        return log.best_step(plan.best) if plan.best else None
+
+    with _stop_requests() as stop:
+        try:
+            for step, rows in enumerate(prefetched(batch, range(start, plan.steps)), start + 1):
+                meter.add(trainer.step(rows, rates[step - 1]), rows)
+                stopping = stop.is_set()
+                evaluating = step % plan.eval_every == 0 or step == plan.steps
+                saving = (
+                    stopping
+                    or step in (plan.decay_start, plan.steps)
+                    or (
+                        step % plan.save_every == 0
+                        if plan.save_every
+                        else time.monotonic() - saved_at > _SAVE_SECONDS
+                    )
+                )
+                if not (saving or evaluating or step % plan.log_every == 0):
+                    continue
+                record = meter.record(step)
+                record["learning_rate"] = plan.learning_rate * float(rates[step - 1])
+                log.add(record | (evaluate(trainer.model) if evaluating else {}))
+                if saving or (evaluating and step == best_step()):
+                    checkpoints.save(trainer.state, keep={plan.decay_start, best_step() or 0})
+                    saved_at = time.monotonic()
+                if progress is not None:
+                    progress(log.records[-1], plan.steps)
+                if stopping:
+                    logger.warning("Stopped at step %d. The same command goes on from there.", step)
+                    raise KeyboardInterrupt
+        finally:
+            checkpoints.wait()
+
+    kept = best_step()
+    if kept is None or kept not in checkpoints.steps():
+        kept = plan.steps
+    if kept != plan.steps:
+        trainer.state = checkpoints.load(kept, trainer.state)
+    return Outcome(start, meter.tokens_per_second or last.get("tokens_per_second", 0), kept)

@@ -196,8 +196,7 @@ class TransformerEmbedding(nnx.Module):
         shape = jnp.shape(ids)
         if not shape:
             raise InputError(f"`ids={ids}` needs a length axis.")
-        # Gather first and cast afterwards, so that a row's gradient is summed in full precision.
-        token = ops.lookup(self.embedding[...], ids).astype(jnp.float32)
+        token = _rows(self.embedding[...], ids, "ids")
         if self.padding_id is not None:
             padding = jnp.asarray(ids)[..., None] == self.padding_id
             token = jnp.where(padding, jax.lax.stop_gradient(token), token)
@@ -220,9 +219,7 @@ class TransformerEmbedding(nnx.Module):
     def _segment_vectors(self, segments: ArrayLike | None) -> Array | None:
         if self.segment_table is None:
             return None
-        return ops.lookup(
-            self.segment_table[...], 0 if segments is None else segments, name="segments"
-        )
+        return _rows(self.segment_table[...], 0 if segments is None else segments, "segments")
 
     def _position_vectors(self, positions: ArrayLike | None, length: int) -> Array | None:
         if self.positions == "sinusoidal":
@@ -237,7 +234,7 @@ class TransformerEmbedding(nnx.Module):
             return None
         table = self.position_table[...][self.position_offset :]
         if positions is not None:
-            return ops.lookup(table, positions, name="positions")
+            return _rows(table, positions, "positions")
         if length > len(table):
             raise InputError(
                 f"`ids` has length {length}, but `max_length={len(table)}`. "
@@ -275,6 +272,11 @@ class TransformerEmbedding(nnx.Module):
             )
         table = extend(self.position_table[...], length, method, reserved=self.position_offset)
         self.position_table = nnx.Param(table)
+
+
+def _rows(table: Array, ids: ArrayLike, name: str) -> Array:
+    """Gathers in float32, because a row's gradient is summed in the type that it was read in."""
+    return ops.lookup(table.astype(jnp.float32), ids, name=name)
 
 
 def _widths(

@@ -35,7 +35,7 @@ def _summarise(result: dict[str, Any]) -> None:
 
 
 def demo(
-    out: flags.Out = Path("runs/demo"),
+    out: Annotated[Path | None, Option(help="By default runs/demo-LANGUAGE.")] = None,
     language: Annotated[Language, Option(help="Jane Austen, or Chinese classics.")] = "english",
     minutes: Annotated[float | None, Option(help="Time to train for.")] = None,
     as_json: flags.Json = False,
@@ -44,6 +44,7 @@ def demo(
     terminal.start()
     from flax_embed.jobs import demo
 
+    out = out or Path(f"runs/demo-{language}")
     with terminal.training_progress() as progress:
         result = demo.demo(out, language=language, minutes=minutes, progress=progress)
     if as_json:

@@ -69,10 +69,32 @@ def _names(config: EncoderConfig, paths: list[str], own_type: bool) -> dict[str,
 
 def to_tensors(config: EncoderConfig, weights: Tensors, *, own_type: bool) -> Tensors:
     """Renames our weights as the family does, or keeps our paths for a type of our own."""
-    return {
+    tensors = {
         name: np.concatenate([_transposed(path, weights[path]) for path in paths])
         for name, paths in _names(config, list(weights), own_type).items()
     }
+    if config.task == "masked_lm" and not (config.tied_head or own_type):
+        tensors[_decoder_names(config)[1]] = weights["head/bias"]
+    return tensors
+
+
+def _decoder_names(config: EncoderConfig) -> tuple[str, str]:
+    """The names of the last product's weight and bias. Tied, each is another tensor's alias."""
+    weight = FAMILIES[config.family].heads["masked_lm"]["head/table"]
+    return weight, weight.removesuffix("weight") + "bias"
+
+
+def _resolve_head(config: EncoderConfig, tensors: Tensors) -> EncoderConfig:
+    """Finds out whether a masked-LM head is there, and gives its tensors their usual names."""
+    spelling, (weight, bias) = FAMILIES[config.family], _decoder_names(config)
+    head = spelling.heads["masked_lm"]
+    if head["head/dense"] + ".weight" not in tensors:
+        return dataclasses.replace(config, task="none")
+    if bias in tensors:
+        tensors[head["head/bias"]] = tensors[bias]
+    if weight in tensors and config.tied_head:
+        tensors.setdefault(spelling.body["embed/embedding"], tensors[weight])
+    return config
 
 
 def from_tensors(
@@ -80,20 +102,8 @@ def from_tensors(
 ) -> tuple[Encoder, Tensors]:
     """Builds the encoder. Also returns BERT's pooler, if it is there and no head uses it."""
     tensors = {plain_name(name, config.family): tensor for name, tensor in stored.items()}
-    head = FAMILIES[config.family].heads["masked_lm"]
     if not own_type and config.task == "masked_lm":
-        if head["head/dense"] + ".weight" not in tensors:
-            config = dataclasses.replace(config, task="none")
-        # Of a tied pair a file may keep either name. Where it has both, the decoder's is the one used.
-        for alias, name in (
-            (head["head/table"].removesuffix("weight") + "bias", head["head/bias"]),
-            (head["head/table"], FAMILIES[config.family].body["embed/embedding"]),
-        ):
-            if alias in tensors and (
-                name not in tensors or (name.endswith("bias") and not config.tied_head)
-            ):
-                tensors[name] = tensors[alias]
-
+        config = _resolve_head(config, tensors)
     abstract = abstract_encoder(config)
     shapes = named_leaves(nnx.state(abstract))
     weights = {}
@@ -109,6 +119,10 @@ def from_tensors(
             )
         for path, part in zip(paths, np.split(tensor, len(paths)), strict=True):
             weights[path] = jax.device_put(_transposed(path, part.astype(np.float32, copy=False)))
+    if deeper := [
+        name for name in tensors if re.search(rf"layers?[./]{config.num_layers}[./]", name)
+    ]:
+        raise InputError(f"Its weights have more layers than config.json says, as in {deeper[0]}.")
     if unknown := sorted(name for name in tensors if not _EXPECTED_SPARE.search(name)):
         logger.warning("Not using %d stored tensors: %s", len(unknown), ", ".join(unknown[:5]))
     pooler = {name: tensor for name, tensor in tensors.items() if name.startswith("pooler.")}

@@ -180,8 +180,9 @@ def _from_scratch(settings: TrainSettings) -> TrainSettings:
         init_stddev=0.02,
         neighbour_init=True,
     )
-    features = SIZES[chosen.size][1]
-    return masked_lm.with_batch_size(chosen.decide(learning_rate=round(2e-3 * 128 / features, 6)))
+    # Wider layers need a lower rate, and post-norm ones half of what pre-norm ones take.
+    rate = (2e-3 if chosen.arch == "modern" else 1e-3) * (128 / SIZES[chosen.size][1]) ** 0.5
+    return masked_lm.with_batch_size(chosen.decide(learning_rate=round(rate, 5)))
 
 
 def _continued(model: Model, settings: TrainSettings, counts: np.ndarray) -> Model:

@@ -30,7 +30,8 @@ class Head(nnx.Module):
         masked_lm = config.task == "masked_lm"
         normed = masked_lm or config.modern
         pooler: Activation = "relu" if config.family == "distilbert" else "tanh"
-        self.activation = config.activation if normed else pooler
+        own: Activation = "gelu" if config.family.endswith("roberta") else config.activation
+        self.activation = own if normed else pooler
         dense = None
         if normed or config.task != "tagging":
             dense = Linear(

@@ -32,7 +32,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
-        self._pending: tuple[Any, Collection[int]] | None = None
+        self._pending: tuple[Any, int, Collection[int]] | None = None
 
     def steps(self) -> list[int]:
         """Returns the steps that have a folder, oldest first."""
@@ -46,18 +46,20 @@ class Checkpoints:
             raise InputError(f"Cannot save step {step}: {self.folder} holds {self.steps()[-1]}.")
         self.folder.mkdir(parents=True, exist_ok=True)
         metadata = {"checksum": int(_checksum(arrays))}
-        self._pending = (
-            ocp.save_async(self.folder / str(step), arrays, custom_metadata=metadata),
-            keep,
-        )
+        response = ocp.save_async(self.folder / str(step), arrays, custom_metadata=metadata)
+        self._pending = response, step, keep
 
     def wait(self) -> None:
-        """Finishes the save in progress, and raises if it failed."""
-        if self._pending is not None:
-            (response, keep), self._pending = self._pending, None
+        """Finishes the save in progress, and raises `OSError` if it failed."""
+        if self._pending is None:
+            return
+        (response, step, keep), self._pending = self._pending, None
+        try:
             response.result()
-            for step in set(self.steps()[:-_KEEP_NEWEST]).difference(keep):
-                shutil.rmtree(self.folder / str(step))
+        except ValueError as error:  # How TensorStore reports a full disk.
+            raise OSError(f"Could not save step {step}: {str(error)[:300]}") from error
+        for old in set(self.steps()[:-_KEEP_NEWEST]).difference(keep):
+            shutil.rmtree(self.folder / str(old))
 
     def load(self, step: int, like: TrainState) -> TrainState:
         """Returns a saved state, laid out as `like`. Raises `OSError` if the files are damaged."""

@@ -1,0 +1,140 @@
+import json
+import logging
+import signal
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import flax_embed as fe
+from flax_embed import cli
+from support import QUICK, flags, launch, output_of
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs a command in this process. Returns its status and what it printed."""
+    monkeypatch.setattr("flax_embed.hardware.tune_process", lambda: None)
+    monkeypatch.setattr(logging.getLogger("flax_embed"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("flax_embed"), "propagate", True)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["flax-embed", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_help_and_import_do_not_start_jax():
+    script = "import sys, flax_embed.cli as c; c.app(['train', '--help'], standalone_mode=False); print('jax' in sys.modules)"
+    out = output_of("-c", script)
+    assert "--mask-rate" in out
+    assert out.endswith("False\n")
+
+
+def test_train_prints_one_json_object_or_a_summary(command, corpus, tmp_path):
+    status, out, err = command("train", corpus, "--out", tmp_path, *flags(QUICK), "--json")
+    result = json.loads(out)
+    assert (status, result["steps"], result["resumed_from"]) == (0, 6, 0)
+    assert result["tokens_per_second"] > 0
+    assert "a document is a line" in err
+    _, out, err = command("train", corpus, "--out", tmp_path)
+    assert (
+        f"loss {result['valid_loss']:.2f}; guessing by frequency alone gives {result['unigram_loss']:.2f}"
+        in out
+    )
+    assert "Resuming from step 6" in err
+
+
+def test_using_a_model(command, run, corpus, tmp_path):
+    model = fe.load(run)
+
+    def result(*arguments):
+        status, out, err = command(*arguments, "--json")
+        assert status == 0, err
+        return json.loads(out)
+
+    assert result("fill", run, "The cat [MASK] in")["predictions"] == model.fill(
+        "The cat [MASK] in"
+    )
+    assert result("evaluate", run, corpus) == fe.evaluate(run, corpus)
+    (tmp_path / "a.txt").write_text("cat\n\ndog\n")
+    assert result("encode", run, tmp_path / "a.txt", "--out", tmp_path / "a.npy")["texts"] == 3
+    np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), model.encode(["cat", "", "dog"]))
+    assert result("vectors", run, "--out", tmp_path / "t.vec")["rows"] == model.tokenizer.size
+    np.testing.assert_array_equal(
+        fe.read_word_vectors(tmp_path / "t.vec")[1], model.encoder.embed.embedding[...]
+    )
+    assert "purrs" in command("fill", run, "The cat [MASK] in the barn.", "--counts", corpus)[1]
+    assert "frequency rank 1-100" in command("evaluate", run, corpus)[1]
+
+
+def test_labels_stay_text_in_the_terminal(command, run, tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\n" + "cat,[/bold]\x1b[2J\ndog,b\n" * 9)
+    command(
+        "finetune",
+        run,
+        tmp_path / "a.csv",
+        "--out",
+        tmp_path / "out",
+        "--steps",
+        30,
+        "--learning-rate",
+        1e-3,
+    )
+    assert command("predict", tmp_path / "out", tmp_path / "a.csv")[1] == "[/bold]\\x1b[2J\nb\n" * 9
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "missing.txt", "--out", "run"], "missing.txt does not exist"),
+        (["train", "a.txt", "--out", "a.txt"], "is a file"),
+        (["train", "a.txt", "--out", "a.txt/run"], "Not a directory"),
+        (["train", "a.txt", "--out", "run", "--config", "a.txt"], "not valid TOML"),
+        (["train", "a.txt", "--out", "run", "--mask-rate", "30"], "below 1"),
+        (["fill", "./missing", "[MASK]"], "does not exist"),
+        (["evaluate", ".", "a.txt"], "no config.json"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(command, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("some words")
+    status, out, err = command(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert [path.name for path in tmp_path.iterdir()] == ["a.txt"]
+
+
+def test_a_killed_run_resumes_to_the_same_bits(corpus, tmp_path):
+    settings = flags(
+        QUICK | {"steps": 150, "save_every": 7, "dropout": 0.1, "precision": fe.fastest_precision()}
+    )
+    arguments = ["-m", "flax_embed", "train", corpus, *settings, "--json", "--out"]
+    output_of(*arguments, tmp_path / "alone")
+    log = tmp_path / "killed/metrics.jsonl"
+    for steps, kind, status in ((29, signal.SIGKILL, -9), (60, signal.SIGTERM, 130)):
+        process = launch(*arguments, tmp_path / "killed")
+        while process.poll() is None and not (
+            log.exists() and log.read_text().count("\n") >= steps
+        ):
+            time.sleep(0.005)
+        process.send_signal(kind)
+        process.communicate()
+        assert process.returncode == status
+    stopped_at = json.loads(log.read_text().splitlines()[-1])["step"]
+    assert json.loads(output_of(*arguments, tmp_path / "killed"))["resumed_from"] == stopped_at
+    assert (tmp_path / "killed/model.safetensors").read_bytes() == (
+        tmp_path / "alone/model.safetensors"
+    ).read_bytes()
+
+
+def test_demo_trains_on_the_shipped_text(tmp_path):
+    out = output_of(
+        "-m", "flax_embed", "demo", "--language", "chinese", "--minutes", 0.02, cwd=tmp_path
+    )
+    assert "君[MASK]不器。  →" in out
+    assert fe.load(tmp_path / "runs/demo-chinese").tokenizer.id("君") is not None

@@ -1,0 +1,53 @@
+"""Four CPU devices, no implicit broadcasting, a private cache, and small shared models."""
+
+import os
+
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+
+import hypothesis
+import jax
+import pytest
+
+import flax_embed as fe
+from support import QUICK, story, tiny_tokenizer
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+hypothesis.settings.register_profile(
+    "quick", max_examples=30, deadline=None, derandomize=True, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["FLAX_EMBED_CACHE"] = str(folder)
+    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+@pytest.fixture
+def strict():
+    """Not the default, because Optax's Adam and JAX's own attention promote implicitly."""
+    with jax.numpy_dtype_promotion("strict"):
+        yield
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "story.txt"
+    path.write_text("\n".join(story(400)), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, corpus):
+    """A finished run. Tests that write to it work on a copy."""
+    out = tmp_path_factory.mktemp("run") / "run"
+    fe.train(corpus, out, **QUICK | {"steps": 60})
+    return out

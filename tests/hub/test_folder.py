@@ -1,0 +1,194 @@
+"""Tiny random models of every family, into and out of transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+import torch
+import transformers
+
+import flax_embed as fe
+from flax_embed.model import surgery
+from reference import AUTO, ENGLISH, PAIR, assert_matches_transformers
+from support import files_in, small_encoder
+
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "pad_token_id": 0,
+}
+ROBERTA = {"intermediate_size": 48, "layer_norm_eps": 1e-5, "max_position_embeddings": 513}
+FAMILIES = {
+    "bert": {"intermediate_size": 48},
+    "roberta": ROBERTA,
+    "xlm-roberta": ROBERTA | {"hidden_act": "gelu_new"},
+    "distilbert": {"hidden_dim": 48},
+    "modernbert": {"intermediate_size": 48, "num_hidden_layers": 4, "classifier_pooling": "mean"}
+    | dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 2),
+}
+
+
+def random_folder(folder, tokenizer, family="bert", task="masked_lm", *, save=None, **changes):
+    labels = {"num_labels": 1 if task == "regression" else 3}
+    config = transformers.AutoConfig.for_model(
+        family, **SIZES | FAMILIES[family] | labels | changes
+    )
+    torch.manual_seed(0)
+    model = AUTO[task].from_config(config)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder, **save or {})
+    tokenizer.save(folder, segments=family not in ("distilbert", "modernbert"))
+    return folder
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    safetensors.numpy.save_file(edit(safetensors.numpy.load_file(path)), path)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("task", AUTO)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_and_head_loads_and_goes_back(tmp_path, tokenizer, family, task):
+    model = fe.load(random_folder(tmp_path / "theirs", tokenizer, family, task))
+    assert model.config.task == task
+    texts = [PAIR, "ab c " * 66]  # 200 tokens reach past ModernBERT's window.
+    assert_matches_transformers(model, tmp_path / "theirs", texts)
+    model.save(tmp_path / "ours")
+    assert_matches_transformers(model, tmp_path / "ours", texts)
+    assert fe.load(tmp_path / "ours").config == model.config
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "modernbert"])
+def test_untied_heads_and_shards(tmp_path, tokenizer, family):
+    folder = random_folder(
+        tmp_path / "theirs",
+        tokenizer,
+        family,
+        tie_word_embeddings=False,
+        save={"max_shard_size": "20KB"},
+    )
+    assert not (folder / "model.safetensors").exists()
+    model = fe.load(folder)
+    assert_matches_transformers(model, folder, [PAIR])
+    model.save(tmp_path / "ours")
+    assert_matches_transformers(model, tmp_path / "ours", [PAIR])
+
+
+@pytest.mark.parametrize(
+    ("arch", "changes"),
+    [
+        ("bert", {"positions": "sinusoidal"}),
+        ("bert", {"segments": "zeroed", "dropout_order": "before"}),
+        ("modern", {"position_scale": 2.0, "position_base": 500.0}),
+    ],
+)
+def test_variants_that_transformers_can_express(tmp_path, tokenizer, arch, changes):
+    model = fe.Model(small_encoder(arch, max_length=64, **changes), tokenizer)
+    model.save(tmp_path)
+    assert_matches_transformers(model, tmp_path, [PAIR])
+
+
+@pytest.mark.parametrize(
+    ("arch", "changes"),
+    [
+        ("modern", {"positions": "alibi"}),
+        ("modern", {"positions": "learned", "segments": "frozen"}),
+        ("modern", {"position_layout": "interleaved"}),
+        ("bert", {"positions": "rope"}),
+        ("bert", {"positions": "sinusoidal", "epsilon": 1e-5}),
+        ("bert", {"combine": "concat", "embedding_norm": "off", "tied_head": False}),
+    ],
+)
+def test_other_variants_are_refused_by_transformers_and_open_here(
+    tmp_path, tokenizer, arch, changes
+):
+    model = fe.Model(small_encoder(arch, **changes), tokenizer)
+    model.save(tmp_path)
+    with pytest.raises(ValueError, match="flax_embed"):
+        transformers.AutoModelForMaskedLM.from_pretrained(tmp_path)
+    np.testing.assert_array_equal(fe.load(tmp_path).logits("a cat"), model.logits("a cat"))
+
+
+def test_a_tied_table_is_one_weight_in_memory_and_on_disk(tmp_path, tokenizer):
+    model = fe.load(random_folder(tmp_path / "theirs", tokenizer))
+    assert [path for path, w in surgery.weights(model.encoder).items() if w.shape == (64, 32)] == [
+        "embed/embedding"
+    ]
+    model.save(tmp_path / "ours")
+    with safetensors.safe_open(tmp_path / "ours/model.safetensors", "numpy") as file:
+        assert file.metadata() == {"format": "pt"}
+        assert "cls.predictions.decoder.weight" not in file.keys()  # noqa: SIM118
+
+
+def test_old_names_half_precision_and_unknown_tensors(tmp_path, tokenizer, caplog):
+    edit_tensors(
+        random_folder(tmp_path, tokenizer),
+        lambda t: {k: v.astype("bfloat16").astype("float32") for k, v in t.items()},
+    )
+    expected = fe.load(tmp_path).logits(ENGLISH)
+
+    def old_name(name):
+        return name.replace("LayerNorm.weight", "LayerNorm.gamma").replace(
+            "LayerNorm.bias", "LayerNorm.beta"
+        )
+
+    edit_tensors(
+        tmp_path,
+        lambda t: (
+            {old_name(k): v.astype("bfloat16") for k, v in t.items()} | {"extra.gamma": np.ones(1)}
+        ),
+    )
+    np.testing.assert_array_equal(fe.load(tmp_path).logits(ENGLISH), expected)
+    assert "Not using 1 stored tensors: extra.gamma" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda f: edit_tensors(
+                f, lambda t: {k: v for k, v in t.items() if "1.output.dense.w" not in k}
+            ),
+            "lack bert.encoder.layer.1.output.dense.weight",
+        ),
+        (lambda f: edit_config(f, vocab_size=70), r"shape \(64, 32\).*\(70, 32\)"),
+        (lambda f: edit_config(f, num_hidden_layers=1), "more layers"),
+        (lambda f: edit_config(f, model_type="gpt2"), "'gpt2'; the supported types"),
+        (lambda f: edit_config(f, position_embedding_type="relative_key"), "relative_key"),
+        (lambda f: edit_config(f, flax_embed={"format": 99}), "newer flax_embed"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "Pickled weights"),
+        (lambda f: (f / "model.safetensors").write_bytes(b"cut"), "damaged"),
+        (lambda f: (f / "config.json").unlink(), "no config.json"),
+        (
+            lambda f: fe.Tokenizer.load("google-bert/bert-base-uncased").save(f),
+            "30,522 tokens, its table 64",
+        ),
+    ],
+)
+def test_a_folder_that_cannot_be_read_rightly_is_refused(tmp_path, tokenizer, damage, message):
+    damage(random_folder(tmp_path, tokenizer))
+    with pytest.raises(fe.InputError, match=message):
+        fe.load(tmp_path)
+
+
+def test_fill_needs_a_trained_head(tmp_path, tokenizer):
+    with pytest.raises(fe.InputError, match="has no head"):
+        fe.load(random_folder(tmp_path, tokenizer, task="none")).fill("a [MASK]")
+
+
+def test_saving_spares_a_folder_that_holds_something_else(tmp_path, tokenizer):
+    (tmp_path / "config.json").write_text("my own settings")
+    before = files_in(tmp_path)
+    with pytest.raises(fe.InputError, match="holds other files"):
+        fe.Model(small_encoder(), tokenizer).save(tmp_path)
+    assert files_in(tmp_path) == before

@@ -1,0 +1,99 @@
+"""Builders that several test files share."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+from tokenizers import normalizers
+
+import flax_embed as fe
+from flax_embed.data.cache import TokenizedText
+from flax_embed.data.examples import Example, fill_rows
+from flax_embed.text.tokenizer import BERT_SPECIAL_TOKENS, wordpiece_backend
+
+ROOT = Path(__file__).parent.parent
+BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
+QUICK = {"steps": 6, "max_length": 32, "batch_size": 8, "precision": "float32", "log_every": 1}
+SOUNDS = {
+    "cat": "purrs",
+    "dog": "barks",
+    "owl": "hoots",
+    "cow": "moos",
+    "bee": "hums",
+    "hen": "clucks",
+}
+
+
+def story(lines, seed=0):
+    """Sentences in which the animal and its sound give each other away."""
+    pick = random.Random(seed).choice
+    places = ["barn", "field", "garden", "wood"]
+    animals = [pick(list(SOUNDS)) for _ in range(lines)]
+    return [f"The {animal} {SOUNDS[animal]} in the {pick(places)} today." for animal in animals]
+
+
+def tiny_tokenizer():
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    vocabulary = [*BERT_SPECIAL_TOKENS, *letters, *(f"##{c}" for c in letters), "cat", "dog", "."]
+    return fe.Tokenizer(wordpiece_backend(vocabulary, normalizers.BertNormalizer()))
+
+
+def tokenized(documents, size=60):
+    ids = np.concatenate(documents).astype(np.uint16)
+    ends = np.cumsum([len(document) for document in documents])
+    return TokenizedText(ids, np.r_[0, ends[:-1]], ends, np.bincount(ids, minlength=size))
+
+
+def small_encoder(arch="modern", *, dtype="float32", noise=0.1, **changes):
+    """An encoder in which no weight is a plain 0 or 1, so that a misplaced one shows."""
+    changes = {"features": 32, "num_heads": 2, "max_length": 32} | changes
+    config = fe.EncoderConfig.preset(arch, vocab_size=changes.pop("vocab_size", 60), **changes)
+    encoder = fe.Encoder(config, dtype=dtype, rngs=nnx.Rngs(0))
+    rng = np.random.default_rng(0)
+    shaken = jax.tree.map(
+        lambda x: jax.device_put(np.asarray(x) + rng.normal(0, noise, x.shape).astype("float32")),
+        nnx.state(encoder, nnx.Param),
+    )
+    nnx.update(encoder, shaken)
+    return encoder
+
+
+def batch_of(rows, length):
+    """Packs rows of documents, each a list of ids, with every token a target for itself."""
+    examples = [
+        [
+            Example(np.array(ids), np.zeros(len(ids), int), np.arange(len(ids)), np.array(ids))
+            for ids in row
+        ]
+        for row in rows
+    ]
+    return fill_rows(examples, length, length, pad_id=0)
+
+
+def flags(settings):
+    return [
+        word for name, value in settings.items() for word in ("--" + name.replace("_", "-"), value)
+    ]
+
+
+def launch(*arguments, devices=1, **options):
+    """Starts Python in a process of its own."""
+    env = os.environ | {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, **pipes, **options)
+
+
+def output_of(*arguments, **options):
+    process = launch(*arguments, **options)
+    out, err = process.communicate(timeout=600)
+    assert process.returncode == 0, err
+    return out
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

@@ -1,0 +1,29 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import flax_embed as fe
+
+
+@pytest.mark.parametrize(("epsilon", "size"), [(1e-12, 1.0), (1e-5, 0.3015)])
+def test_layer_norm_uses_its_epsilon(epsilon, size):
+    result = fe.ops.layer_norm(jnp.array([-0.001, 0.001]), epsilon=epsilon)
+    np.testing.assert_allclose(result, [-size, size], atol=1e-4)
+
+
+def test_unit_length_of_zero_has_finite_value_and_gradient():
+    value, gradient = jax.value_and_grad(lambda x: fe.ops.unit_length(x).sum())(jnp.zeros(3))
+    assert value == 0
+    assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_is_unbiased_and_independent_across_places_and_keys(rate):
+    first, second = (
+        np.asarray(fe.ops.dropout(jnp.ones((500, 512)), rate, jax.random.key(k))) for k in (0, 1)
+    )
+    np.testing.assert_allclose(np.unique(first), [0, 1 / (1 - rate)], rtol=1e-6)
+    assert (first == 0).mean() == pytest.approx(rate, abs=0.004)  # Four standard errors.
+    for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1), np.roll(first, 256, 1)):
+        assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.01

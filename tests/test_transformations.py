@@ -1,0 +1,208 @@
+"""Every public layer and function against NumPy, under each of JAX's transformations.
+
+A case maps a table and a row of ids to an array. Its reference is written in float64 NumPy.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from scipy.special import erf
+
+import flax_embed as fe
+
+ROWS, WIDTH, LENGTH = 12, 8, 6
+RNG = np.random.default_rng(0)
+TABLE = RNG.integers(-32, 32, (ROWS, WIDTH)) / 16  # Exact in bfloat16.
+IDS = RNG.integers(1, ROWS, (4, LENGTH)).astype(np.int32)
+take = fe.ops.lookup
+
+
+def normalised(x):
+    return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+
+
+def waves(positions, width):
+    return np.array(
+        [
+            [(np.sin, np.cos)[c % 2](p / 10000 ** (c // 2 * 2 / width)) for c in range(width)]
+            for p in positions
+        ]
+    )
+
+
+def turned(x, positions, layout, base=10000):
+    half = x.shape[-1] // 2
+    a, b = (
+        (slice(half), slice(half, None))
+        if layout == "halves"
+        else (slice(0, None, 2), slice(1, None, 2))
+    )
+    z = (x[..., a] + 1j * x[..., b]) * np.exp(
+        1j * np.outer(positions, base ** (-np.arange(half) / half))
+    )
+    out = np.empty_like(x)
+    out[..., a], out[..., b] = z.real, z.imag
+    return out
+
+
+def attention(query, key, value, bias=0):
+    odds = np.exp(query @ key.T / np.sqrt(WIDTH) + bias)
+    return odds / odds.sum(-1, keepdims=True) @ value
+
+
+def one_head(attend):
+    def apply(table, ids):
+        x = take(table, ids)[:, None]
+        with jax.numpy_dtype_promotion("standard"):
+            return attend(x, x, x)[:, 0]
+
+    return apply
+
+
+def layer_case(method="__call__", features=WIDTH, **options):
+    def apply(table, ids):
+        constant = nnx.initializers.constant(0.5)
+        layer = fe.TransformerEmbedding(
+            ROWS,
+            features,
+            LENGTH,
+            param_dtype=table.dtype,
+            embedding_init=lambda *_: table,
+            position_init=lambda _, shape, dtype: jnp.asarray(
+                waves(range(LENGTH), shape[1]), dtype
+            ),
+            segment_init=constant,
+            rngs=nnx.Rngs(0),
+            **options,
+        )
+        return layer(ids) if method == "__call__" else layer.attend(take(table, ids))
+
+    return apply
+
+
+def linen_case(table, ids):
+    layer = fe.linen.TransformerEmbedding(
+        ROWS, WIDTH, positions="none", segments="off", norm="plain", dtype=table.dtype
+    )
+    return layer.apply({"params": {"embedding": table}}, ids)
+
+
+def hierarchy(t, length, alpha=0.4):
+    basis = (t - alpha * t[0]) / (1 - alpha)  # Su Jianlin's own form.
+    return np.array(
+        [alpha * basis[p // ROWS] + (1 - alpha) * basis[p % ROWS] for p in range(length)]
+    )
+
+
+STEPS = np.arange(LENGTH)
+WAVES = waves(STEPS, WIDTH)
+DISTANCE = -abs(STEPS[:, None] - STEPS)
+CASES = {
+    "lookup": (take, lambda t, i: t[i]),
+    "learned": (layer_case(), lambda t, i: normalised(t[i] + 0.5 + WAVES)),
+    "sinusoidal": (
+        layer_case(positions="sinusoidal"),
+        lambda t, i: normalised(t[i] * WIDTH**0.5 + 0.5 + WAVES),
+    ),
+    "no norm": (layer_case(norm="off", segments="frozen"), lambda t, i: t[i] + 0.5 + WAVES),
+    "zeroed": (layer_case(norm="off", segments="zeroed", positions="rope"), lambda t, i: t[i]),
+    "concat": (
+        layer_case(features=WIDTH + 4, combine="concat", position_features=4, norm="plain"),
+        lambda t, i: normalised(np.hstack([t[i] + 0.5, waves(STEPS, 4)])),
+    ),
+    "attend": (layer_case("attend"), lambda t, i: t[i] @ t.T),
+    "linen": (linen_case, lambda t, i: normalised(t[i])),
+    "fractional sinusoids": (
+        lambda t, i: fe.positions.sinusoidal(take(t, i)[:, 0], 6, scale=2, dtype=t.dtype),
+        lambda t, i: waves(t[i, 0] / 2, 6),
+    ),
+    "sinusoids in halves": (
+        lambda t, i: fe.positions.sinusoidal(take(t, i)[:, 0], 4, layout="halves", dtype=t.dtype),
+        lambda t, i: waves(t[i, 0], 4)[:, [0, 2, 1, 3]],
+    ),
+    "rope": (lambda t, i: fe.positions.rope(take(t, i), i), lambda t, i: turned(t[i], i, "halves")),
+    "rope interleaved": (
+        lambda t, i: fe.positions.rope(take(t, i), i, layout="interleaved", base=50, scale=4),
+        lambda t, i: turned(t[i], i / 4, "interleaved", 50),
+    ),
+    "alibi": (
+        lambda t, i: fe.positions.alibi_bias(2, take(t, i)[:, 0], i),
+        lambda t, i: -np.array([1 / 16, 1 / 256])[:, None, None] * abs(t[i, :1] - i),
+    ),
+    "with_rope": (
+        one_head(fe.positions.with_rope(jax.nn.dot_product_attention)),
+        lambda t, i: attention(*[turned(t[i], STEPS, "halves")] * 2, t[i]),
+    ),
+    "with_alibi": (
+        one_head(fe.positions.with_alibi(jax.nn.dot_product_attention)),
+        lambda t, i: attention(t[i], t[i], t[i], DISTANCE / 256),
+    ),
+    "interpolate": (
+        lambda t, _: fe.positions.interpolate(t, 20),
+        lambda t, _: (
+            np.array([np.interp(np.linspace(0, ROWS - 1, 20), range(ROWS), c) for c in t.T]).T
+        ),
+    ),
+    "tile": (lambda t, _: fe.positions.tile(t, 20, reserved=2), lambda t, _: np.vstack([t, t[2:]])),
+    "hierarchical": (lambda t, _: fe.positions.hierarchical(t, 30), lambda t, _: hierarchy(t, 30)),
+    "push": (lambda t, _: fe.tables.push_from_centre(t), lambda t, _: 1.3 * t - 0.3 * t.mean(0)),
+    "resize": (
+        lambda t, _: fe.tables.resize(
+            t, ROWS + 2, sources={ROWS: [1, 4]}, shift=fe.tables.whole_word_shift(t, {2: [3, 5]})
+        ),
+        lambda t, _: np.vstack([t, (t[1] + t[4]) / 2 + t[2] - (t[3] + t[5]) / 2, t.mean(0)]),
+    ),
+    "layer_norm": (lambda t, _: fe.ops.layer_norm(t, epsilon=1e-12), lambda t, _: normalised(t)),
+    "gelu": (lambda t, _: fe.ops.gelu(t), lambda t, _: t * (1 + erf(t / 2**0.5)) / 2),
+    "unit_length": (
+        lambda t, _: fe.ops.unit_length(t),
+        lambda t, _: t / np.linalg.norm(t, axis=1, keepdims=True),
+    ),
+}
+
+pytestmark = [
+    pytest.mark.usefixtures("strict"),
+    pytest.mark.parametrize("dtype", ["float32", "bfloat16"]),
+    pytest.mark.parametrize("case", CASES),
+]
+
+
+def assert_close(actual, expected, dtype):
+    tolerance = (2e-5 if dtype == "float32" else 3e-2) * np.abs(expected).max()
+    np.testing.assert_allclose(np.asarray(actual, np.float64), expected, atol=tolerance)
+
+
+def test_values_match_numpy_eagerly_and_under_jit_vmap_and_pmap(case, dtype):
+    function, reference = CASES[case]
+    table = jnp.asarray(TABLE, dtype)
+    expected = np.stack([reference(TABLE, ids) for ids in IDS])
+    assert_close(function(table, IDS[0]), expected[0], dtype)
+    assert_close(jax.jit(function)(table, IDS[0]), expected[0], dtype)
+    assert_close(jax.jit(jax.vmap(function, (None, 0)))(table, IDS), expected, dtype)
+    assert_close(jax.pmap(function, in_axes=(None, 0))(table, IDS), expected, dtype)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_values_match_numpy_on_a_row_sharded_table(case, dtype, axis_type):
+    function, reference = CASES[case]
+    mesh = jax.make_mesh((4,), ("vocab",), axis_types=(axis_type,))
+    table = jax.device_put(jnp.asarray(TABLE, dtype), NamedSharding(mesh, PartitionSpec("vocab")))
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(function)(table, IDS[0]), reference(TABLE, IDS[0]), dtype)
+
+
+def test_gradient_matches_finite_differences(case, dtype):
+    function, reference = CASES[case]
+    weights = (
+        np.random.default_rng(1).normal(size=reference(TABLE, IDS[0]).shape).astype(np.float32)
+    )
+    nudges = 1e-6 * np.eye(TABLE.size).reshape(-1, *TABLE.shape)
+    slopes = [
+        ((reference(TABLE + d, IDS[0]) - reference(TABLE - d, IDS[0])) * weights).sum() / 2e-6
+        for d in nudges
+    ]
+    gradient = jax.jit(jax.grad(lambda t: (function(t, IDS[0]).astype("float32") * weights).sum()))
+    assert_close(gradient(jnp.asarray(TABLE, dtype)), np.reshape(slopes, TABLE.shape), dtype)

@@ -18,8 +18,10 @@ from .hardware import tune_process as tune_process
 from .inference.model import Model as Model
 from .inference.model import load as load
 from .inference.scoring import score_tokens as score_tokens
+from .jobs.adapt import adapt as adapt
 from .jobs.evaluate import evaluate as evaluate
 from .jobs.finetune import finetune as finetune
+from .jobs.tokenizer import learn_tokenizer as learn_tokenizer
 from .jobs.train import dry_run as dry_run
 from .jobs.train import train as train
 from .model.config import EncoderConfig as EncoderConfig

@@ -243,7 +243,7 @@ class TransformerEmbedding(nnx.Module):
         return table[:length]
 
     def _is_padding_row(self, rows: int) -> Array:
-        return jnp.arange(rows)[:, None] == self.padding_id
+        return jnp.asarray(jnp.arange(rows)[:, None] == self.padding_id)
 
     def tied_table(self) -> Float[Array, "num_embeddings width"]:
         """Returns the token table for a tied head: no gradient reaches the padding row."""

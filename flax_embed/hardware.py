@@ -45,6 +45,6 @@ def tune_process() -> None:
     The command line calls this; importing the library never does. Call it before JAX computes.
     """
     keep_freed_memory()
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -44,7 +44,7 @@ def main() -> None:
         batch = fe.training_batch(rows, step, batch_size=BATCH_SIZE, rate=MASK_RATE)
         metrics = trainer.step(batch)
         if step % 100 == 0:  # Reading a value waits for the device, so do it seldom.
-            print(f"step {step}: loss {metrics.loss_sum / metrics.count:.3f}")
+            print(f"step {step}: loss {metrics.loss_sum / metrics.targets:.3f}")
 
     scores = fe.score_tokens(trainer.model, fe.evaluation_examples(held_out, tokenizer, LENGTH))
     loss, unigram = scores.summary()["loss"], scores.unigram_loss(text.counts)

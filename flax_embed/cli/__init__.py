@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from flax_embed.cli import training, using
+from flax_embed.cli import adapting, training, using
 from flax_embed.errors import InputError
 
 app = typer.Typer(
@@ -20,6 +20,8 @@ app = typer.Typer(
 for command in (
     training.demo,
     training.train,
+    adapting.adapt,
+    adapting.tokenizer,
     training.finetune,
     using.evaluate,
     using.fill,

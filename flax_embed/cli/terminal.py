@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import re
 import sys
 import time
@@ -31,6 +32,8 @@ def start(*, computes: bool = True) -> None:
     logger = logging.getLogger("flax_embed")
     logger.handlers, logger.propagate = [_Notes()], False
     logger.setLevel(logging.INFO)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if computes:
         from flax_embed.hardware import tune_process
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +14,14 @@ from flax_embed.hardware import fastest_precision
 from flax_embed.hub.folder import Stored, read_folder, write_folder
 from flax_embed.hub.sentence import SentenceRules
 from flax_embed.inference import engine, predictions
+from flax_embed.inference.growing import with_new_rows
 from flax_embed.inference.texts import Reader, in_chunks
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
 from flax_embed.model.surgery import with_length
-from flax_embed.options import Extension, LongText, Pooling, Precision
+from flax_embed.options import Extension, LongText, NewRows, Pooling, Precision
 from flax_embed.storage import PathLike
+from flax_embed.text.extending import add_words, term_forms
 from flax_embed.text.labelled import Text
 from flax_embed.text.tokenizer import Tokenizer
 
@@ -83,6 +85,37 @@ class Model:
                 f"`flax-embed {command}` trains one."
             )
         return self.encoder.in_precision(self.precision or "float32")
+
+    def add_tokens(
+        self, terms: Iterable[str] | Mapping[str, Sequence[str]], *, start: NewRows = "shift"
+    ) -> list[int]:
+        """Makes each term one token, in the tokenizer, table, head and configuration alike.
+
+        A row starts as the mean of the term's old pieces, plus the whole-word shift unless `start`
+        is "mean". Where `terms` maps a term to neighbour words, it starts as their mean. Returns
+        the new ids: none for a known word, and in byte-level BPE two, with and without its space.
+        """
+        if isinstance(terms, str):
+            raise InputError("`terms` is one string. Pass a list of terms.")
+        named = terms if isinstance(terms, Mapping) else dict.fromkeys(terms, ())
+        forms = {form: named[term] for term in named for form in term_forms(self.tokenizer, term)}
+        return self.add_spellings(forms, forms, start=start)
+
+    def add_spellings(
+        self,
+        spellings: Iterable[str],
+        neighbours: Mapping[str, Sequence[str]] | None = None,
+        *,
+        start: NewRows = "shift",
+    ) -> list[int]:
+        """Like `add_tokens`, but adds just these spellings, a leading space being part of one."""
+        tokenizer, words = add_words(self.tokenizer, spellings)
+        named = {form: names for form, names in (neighbours or {}).items() if names}
+        reached = zip(tokenizer.encode(list(named)), named.values(), strict=True)
+        by_id = {ids[0]: names for ids, names in reached if ids[0] in words}
+        self.encoder = with_new_rows(self.encoder, self.tokenizer, words, by_id, start)
+        self.tokenizer = tokenizer
+        return sorted(words)
 
     def ids(self, text: str, pair: str | None = None) -> list[int]:
         """Returns the ids that the encoder reads for a text or a pair, special tokens included."""

@@ -68,7 +68,7 @@ def tag(encoder: Encoder, reader: Reader, texts: Sequence[Text]) -> list[dict[st
     results = []
     for text, tokens, rows in zip(texts, tokenized, outputs, strict=True):
         lasts = np.r_[tokens.word_starts[1:], len(tokens.ids)] - 1
-        words = [
+        words: list[dict[str, Any]] = [
             _span(str(text), tokens.offsets[first, 0], tokens.offsets[last, 1])
             | {"tag": encoder.config.labels[row.argmax()]}
             for first, last, row in zip(tokens.word_starts, lasts, rows, strict=False)

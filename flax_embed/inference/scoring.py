@@ -46,7 +46,8 @@ class TokenScores:
         )
 
 
-def _loss_and_hit(encoder: Encoder, batch: Batch) -> Array:
+def loss_and_hit(encoder: Encoder, batch: Batch) -> Array:
+    """Reads each target's loss, and 1 where its label has the top score."""
     logits = engine.logits(encoder, batch)
     picked = jnp.take_along_axis(logits, batch.labels[..., None], axis=-1)[..., 0]
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels)
@@ -57,7 +58,7 @@ def score_tokens(encoder: Encoder, examples: Iterable[Example]) -> TokenScores:
     """Scores the targets of `evaluation_examples`."""
     sums = np.zeros((encoder.config.vocab_size, 3))
     for chunk in chunked(examples, lambda example: len(example.ids), 1 << 19):
-        outputs = np.concatenate(engine.run(encoder, _loss_and_hit, chunk, share=0.25))
+        outputs = np.concatenate(engine.run(encoder, loss_and_hit, chunk, share=0.25))
         labels = np.concatenate([example.labels for example in chunk])
         np.add.at(sums, labels, np.c_[np.ones(len(labels)), outputs])
     if not sums[:, 0].any():

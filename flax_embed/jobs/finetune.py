@@ -105,7 +105,7 @@ def finetune(
         }
 
 
-def _columns(data: supervised.Labelled) -> dict[str, list[Any]]:
+def _columns(data: supervised.Labelled) -> dict[str, Any]:
     return {name: column for name, column in vars(data).items() if isinstance(column, list)}
 
 
@@ -124,7 +124,7 @@ def _hold_out(data: supervised.Labelled) -> tuple[supervised.Labelled, supervise
     rest, held = (
         dataclasses.replace(
             data, **{name: [column[i] for i in part] for name, column in columns.items()}
-        )  # type: ignore[arg-type]
+        )
         for part in (np.sort(order[count:]), np.sort(order[:count]))
     )
     return rest, held

@@ -140,6 +140,7 @@ class MaskedLMSettings(RunSettings):
     documents: options.Documents = setting("What a document is in a text file.", "auto")
     mask_rate: float | None = setting("Share of tokens to hide.", above=0, below=1)
     whole_word: bool = setting("Hide all pieces of a word together.", False)
+    terms: str | None = setting("A file of terms, each to become one token.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -211,6 +212,20 @@ class FinetuneSettings(RunSettings):
     pair_column: str | None = setting("The column that holds a pair's second text.")
     label_column: str | None = setting("The column that holds the label.")
     long: options.LongText = setting("What to do with texts past --max-length.", "windows")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdaptSettings(MaskedLMSettings):
+    """The settings of `adapt`."""
+
+    steps: int | None = setting("Updates to make; 0 only extends.", least=0, free=True)
+    new_tokens: int = setting("Most tokens to learn from the corpus.", 1000, least=0)
+    min_frequency: int = setting("Least count of a word to learn.", 5, least=1)
+    new_rows: options.NewRows = setting(
+        "Pieces' mean, with or without the whole-word shift.", "shift"
+    )
+    new_rows_steps: int | None = setting("First steps, in which only new rows move.", least=0)
+    new_rows_rate: float = setting("New rows' factor on the rate.", 3.0, above=0)
 
 
 def read_toml(path: Path) -> dict[str, Any]:

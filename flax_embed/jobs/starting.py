@@ -103,7 +103,7 @@ def refit(model: Model, settings: Any) -> None:
     encoder, changes = model.encoder, config_changes(settings)
     length = changes.pop("max_length")
     if length > encoder.config.max_length:
-        method = settings.extend or (
+        method: Any = settings.extend or (
             "tile" if encoder.config.positions == "learned" else "interpolate"
         )
         logger.info("Extending %d positions to %d: %s", encoder.config.max_length, length, method)

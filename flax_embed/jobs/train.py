@@ -24,6 +24,7 @@ from flax_embed.model.losses import task_loss
 from flax_embed.model.start import start_at_unigram
 from flax_embed.storage import PathLike
 from flax_embed.text.corpus import Corpus, Paths
+from flax_embed.text.extending import add_words, read_terms, term_forms
 from flax_embed.text.files import check_file
 from flax_embed.text.tokenizer import Tokenizer
 from flax_embed.text.wordpiece import corpus_tokenizer
@@ -153,8 +154,10 @@ def _begin(
     settings: TrainSettings, corpus: Corpus, out: Path | None
 ) -> tuple[Model | None, Tokenizer, Any]:
     """Returns the trained model if there is one, the tokenizer, and the decided settings."""
+    terms = {} if settings.terms is None else read_terms(Path(settings.terms), settings.encoding)
     if settings.from_model is not None:
         model = load(settings.from_model)
+        model.add_tokens(terms)
         return model, model.tokenizer, masked_lm.for_trained_weights(settings, model.config)
     if settings.tokenizer is not None:
         tokenizer = Tokenizer.load(settings.tokenizer)
@@ -163,6 +166,7 @@ def _begin(
     else:
         logger.info("Learning a tokenizer")
         tokenizer = corpus_tokenizer(corpus, settings.vocab_size, lowercase=not settings.cased)
+    tokenizer, _ = add_words(tokenizer, [form for t in terms for form in term_forms(tokenizer, t)])
     return None, tokenizer, _from_scratch(settings)
 
 

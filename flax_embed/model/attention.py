@@ -1,6 +1,7 @@
 """Self-attention within the documents of packed rows."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +26,9 @@ def take_targets(x: Array, targets: Targets) -> Array:
     return jax.vmap(lambda row, columns: row.at[columns].get(mode="promise_in_bounds"))(x, targets)
 
 
-def input_projection(*sizes: int, **options: object) -> Linear:
+def input_projection(*sizes: int, **options: Any) -> Linear:
     """A projection out of the residual stream, which starts by keeping the spread of its input."""
-    return Linear(*sizes, kernel_init=init.normal(sizes[0] ** -0.5), **options)  # type: ignore[arg-type]
+    return Linear(*sizes, kernel_init=init.normal(sizes[0] ** -0.5), **options)
 
 
 def attend(
@@ -62,7 +63,7 @@ class Attention(nnx.Module):
         self.window = config.local_window if local else None
         self.position_base = config.local_position_base if local else config.position_base
         sizes = (config.features, config.features)
-        options = {"use_bias": config.attention_bias, "dtype": dtype, "rngs": rngs}
+        options: dict[str, Any] = {"use_bias": config.attention_bias, "dtype": dtype, "rngs": rngs}
         self.query = input_projection(*sizes, **options)
         self.key = input_projection(*sizes, **options)
         self.value = input_projection(*sizes, **options)

@@ -1,6 +1,7 @@
 """One Transformer layer, post-norm as in BERT or pre-norm as in ModernBERT."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from flax import nnx
@@ -36,9 +37,9 @@ class EncoderLayer(nnx.Module):
         self.attention = Attention(config, index, dtype=dtype, rngs=rngs)
         # The input layer's norm serves the first pre-norm layer.
         shares_norm = config.modern and index == 0
-        self.attention_norm = nnx.data(None if shares_norm else make_norm(config, rngs))
+        self.attention_norm: Any = nnx.data(None if shares_norm else make_norm(config, rngs))
         sizes = (config.features, config.mlp_features)
-        options = {"use_bias": config.mlp_bias, "dtype": dtype, "rngs": rngs}
+        options: dict[str, Any] = {"use_bias": config.mlp_bias, "dtype": dtype, "rngs": rngs}
         self.up = input_projection(*sizes, **options)
         self.gate = nnx.data(input_projection(*sizes, **options) if config.modern else None)
         self.down = Linear(*sizes[::-1], kernel_init=init.DEFAULT, **options)

@@ -1,6 +1,7 @@
 """Starting values that take a fresh encoder off the unigram plateau at once."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 
 from flax_embed import init
 from flax_embed.data.masking import unigram_log_probabilities
+from flax_embed.errors import InputError
 from flax_embed.model.encoder import Encoder
 from flax_embed.positions import frequencies
 
@@ -16,6 +18,8 @@ _WAVE_AMPLITUDE = 0.1
 
 def start_at_unigram(encoder: Encoder, counts: np.ndarray) -> None:
     """Sets the head's bias to the tokens' log frequencies, so that no weight has to learn them."""
+    if encoder.head is None or encoder.config.task != "masked_lm":
+        raise InputError("The encoder has no masked-LM head.")
     counts = np.pad(counts, (0, encoder.config.vocab_size - len(counts)))
     encoder.head.bias[...] = jnp.asarray(unigram_log_probabilities(counts), jnp.float32)
 
@@ -56,11 +60,12 @@ def _fast_pairs(head_features: int) -> int:
 def _write_waves(encoder: Encoder) -> float:
     """Starts the first columns as cosines, then sines. Returns their amplitude after the norm."""
     config, layer = encoder.config, encoder.embed
+    table: Any = layer.position_table
     head_features = config.features // config.num_heads
     steps = frequencies(head_features, config.position_base)[: _fast_pairs(head_features)]
-    angles = np.outer(np.arange(len(layer.position_table[...])), steps)
+    angles = np.outer(np.arange(len(table[...])), steps)
     waves = _WAVE_AMPLITUDE * np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32)
-    layer.position_table[...] = layer.position_table[...].at[:, : waves.shape[1]].set(waves)
+    table[...] = table[...].at[:, : waves.shape[1]].set(waves)
     if layer.norm is None:
         return 1.0
     parts = layer.parts(np.arange(config.max_length) % config.vocab_size)

@@ -23,6 +23,17 @@ def weights(encoder: Encoder) -> dict[str, Array]:
     return named_leaves(nnx.state(encoder))
 
 
+def vocabulary_weights(encoder: Encoder) -> dict[str, Array]:
+    """Returns the weights that have a row for each token."""
+    head = ("head/table", "head/bias") if encoder.config.task == "masked_lm" else ()
+    return {p: w for p, w in weights(encoder).items() if p in ("embed/embedding", *head)}
+
+
+def copied(encoder: Encoder) -> Encoder:
+    """Returns an encoder that shares no array with this one."""
+    return encoder_from_weights(encoder, {p: jnp.copy(w) for p, w in weights(encoder).items()})
+
+
 def rebuilt(
     encoder: Encoder, replaced: Mapping[str, Array] | None = None, **changes: Any
 ) -> Encoder:
@@ -39,7 +50,7 @@ def with_length(encoder: Encoder, length: int, method: Extension) -> Encoder:
     """Returns an encoder for `length` tokens. Without a table, "interpolate" scales the positions."""
     config = encoder.config
     if config.positions == "learned":
-        table = encoder.embed.position_table[...]
+        table = weights(encoder)["embed/position_table"]
         longer = positions.extend(table, length, method, reserved=config.position_offset)
         return rebuilt(encoder, {"embed/position_table": longer}, max_length=length)
     if config.positions not in ("rope", "sinusoidal"):

@@ -8,7 +8,7 @@ from flax_embed.optim.accumulation import mean_gradient
 from flax_embed.optim.groups import Group, GroupedTransformation, embedding_groups, grouped
 from flax_embed.optim.matching import Match
 from flax_embed.optim.muon import scale_by_muon
-from flax_embed.optim.scaling import freeze_rows, layerwise_decay, scale_rows
+from flax_embed.optim.scaling import freeze_rows, layerwise_decay, new_rows_first, scale_rows
 from flax_embed.optim.schedules import embedding_warmup, warmup_stable_decay
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "grouped",
     "layerwise_decay",
     "mean_gradient",
+    "new_rows_first",
     "scale_by_muon",
     "scale_rows",
     "warmup_stable_decay",

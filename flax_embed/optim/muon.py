@@ -54,6 +54,6 @@ def scale_by_muon(
                 leaves[i] = (matrix if leaves[i].shape == shape else matrix.T).astype(
                     leaves[i].dtype
                 )
-        return tree.unflatten(leaves)
+        return jax.tree.unflatten(tree, leaves)
 
     return optax.chain(optax.trace(momentum, nesterov=True), optax.stateless(orthogonalize))

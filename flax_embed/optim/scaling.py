@@ -5,9 +5,10 @@ undoes it, and weight decay does not pass through it.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -108,3 +109,40 @@ def layerwise_decay(
         return {path: np.asarray(decay ** (top - n)) for path, n in (levels | numbers).items()}
 
     return _rescale(inner, factors)
+
+
+def new_rows_first(
+    inner: optax.GradientTransformation,
+    first_new: Mapping[str, int],
+    steps: int,
+    *,
+    rates: Mapping[str, optax.ScalarOrSchedule] | None = None,
+) -> optax.GradientTransformation:
+    """For `steps` steps lets only the new rows of some tables move, and then everything.
+
+    `first_new` maps a table's path to its first new row. `rates` multiply the update of a table's
+    new rows throughout.
+    """
+
+    def init(params: PyTree) -> optax.OptState:
+        for path in first_new:
+            select(f"^{re.escape(path)}$", params)
+        return jnp.zeros((), jnp.int32), inner.init(params)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, optax.OptState]:
+        count, inner_state = state
+        updates, inner_state = inner.update(updates, inner_state, params)
+
+        def staged(path: str, x: Array) -> Array:
+            old = jnp.where(count >= steps, x, 0)
+            if path not in first_new:
+                return old
+            rate = (rates or {}).get(path, 1.0)
+            is_new = jax.lax.broadcasted_iota(jnp.int32, x.shape, 0) >= first_new[path]
+            return jnp.where(
+                is_new, x * jnp.asarray(rate(count) if callable(rate) else rate, x.dtype), old
+            )
+
+        return map_named(staged, updates), (count + 1, inner_state)
+
+    return optax.GradientTransformation(init, update)

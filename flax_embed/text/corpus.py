@@ -87,6 +87,17 @@ class Corpus:
         if empty:
             raise InputError(f"{self.name} holds no text.")
 
+    def split(self) -> tuple["Corpus", "Corpus"]:
+        """Returns a training part and a held-out twentieth, of about 400,000 characters at most."""
+        characters = sum(len(text) for text, _ in self.passages())
+        budget = min(characters // 20, 400_000)
+        if len(list(itertools.islice(self.passages(), 2))) < 2:
+            raise InputError(
+                f"{self.name} is one passage: too little to hold any out. Pass `--valid`."
+            )
+        period = max(characters // max(budget, 1), 20)
+        return _Part(self, budget, period, held=False), _Part(self, budget, period, held=True)
+
     def _lines(self, path: Path, unit: str) -> Iterator[tuple[str, bool]]:
         opens = True
         for line in read_lines(path, self.encoding):
@@ -99,6 +110,24 @@ class Corpus:
     def _records(self, path: Path) -> Iterator[tuple[str, bool]]:
         for _, cells in read_table(path, {"text": self.text_column}, self.encoding):
             yield cells["text"], True
+
+
+class _Part(Corpus):
+    """Deals a corpus out in blocks, of whole documents unless they are long, and keeps one hand."""
+
+    def __init__(self, whole: Corpus, budget: int, period: int, *, held: bool) -> None:
+        vars(self).update(vars(whole), digest=f"{whole.digest}{'+' if held else '-'}")
+        self._budget, self._period, self._held = budget, period, held
+
+    def passages(self) -> Iterator[tuple[str, bool]]:
+        block = size = 0
+        for text, opens in super().passages():
+            if size > self._budget // (200 if opens else 10):
+                block, size = block + 1, 0
+                opens |= block % self._period in (1, 2)  # Either side of a held-out block.
+            size += len(text)
+            if (block % self._period == 1) == self._held:
+                yield text, opens
 
 
 def split_passages(text: str) -> list[str]:

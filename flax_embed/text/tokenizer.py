@@ -40,7 +40,8 @@ class Tokenizer:
     ) -> None:
         backend.no_padding()
         backend.no_truncation()
-        self.backend = backend
+        self.backend: Any = backend
+        self.kind = type(backend.model).__name__.lower()  # "wordpiece", "bpe" or "unigram".
         self.roles: dict[str, str] = {}
         for role, usual in _SPELLINGS.items():
             candidates = [(roles or {}).get(role, ""), *usual]
@@ -51,7 +52,7 @@ class Tokenizer:
                 raise InputError(
                     f"The tokenizer has no {role} such as {usual[0]}; encoders need one."
                 )
-        ids = {role: backend.token_to_id(token) for role, token in self.roles.items()}
+        ids = {role: self.backend.token_to_id(token) for role, token in self.roles.items()}
         self.pad_id: int = ids["pad_token"]
         self.cls_id: int = ids["cls_token"]
         self.sep_id: int = ids["sep_token"]
@@ -150,7 +151,7 @@ class Tokenizer:
     def _plain(self) -> tokenizers.Tokenizer:
         """The backend, set to read "[MASK]" or "</s>" in a text as ordinary characters."""
         plain = self.backend
-        if isinstance(plain.model, models.Unigram):  # Its own pieces spell the special tokens.
+        if self.kind == "unigram":  # Its own pieces spell the special tokens.
             description = json.loads(plain.to_str())
             pieces = description["model"]["vocab"]
             for index in filter(lambda index: index < len(pieces), self.special_ids):
@@ -167,7 +168,7 @@ class Tokenizer:
         """Returns each text's ids, with no special token in or round them."""
         return [e.ids for e in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def encode_with_offsets(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[Any]:
         """Like `encode`, but slower, with each token's `offsets` and `word_ids`."""
         return self._plain.encode_batch(texts, add_special_tokens=False)
 
@@ -200,10 +201,15 @@ def wordpiece_backend(
     backend.normalizer = normalizer
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
+    return with_bert_template(backend)
+
+
+def with_bert_template(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """Marks BERT's special tokens as such, and has them wrap texts and pairs."""
+    backend.add_special_tokens(BERT_SPECIAL_TOKENS)
     backend.post_processor = processors.TemplateProcessing(
         single="[CLS] $A [SEP]",
         pair="[CLS] $A [SEP] $B:1 [SEP]:1",
-        special_tokens=[(token, ids[token]) for token in ("[CLS]", "[SEP]")],
+        special_tokens=[(token, backend.token_to_id(token)) for token in ("[CLS]", "[SEP]")],
     )
-    backend.add_special_tokens(BERT_SPECIAL_TOKENS)
     return backend

@@ -12,6 +12,7 @@ from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from flax_embed.errors import InputError
 from flax_embed.storage import cache_folder
+from flax_embed.text.cleaning import cleaning, count_characters
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizer import BERT_SPECIAL_TOKENS, Tokenizer, wordpiece_backend
 
@@ -22,19 +23,17 @@ _WANTED_COVERAGE, _LEAST_COVERAGE = 0.9999, 0.99
 
 
 def _normalizer(lowercase: bool) -> normalizers.Normalizer:
-    """Unifies widths and Unicode forms, and drops invisible characters but for the two joiners."""
-    invisible = r"[\x00-\x08\x0e-\x1f\x7f\x{ad}\x{200b}\x{200e}\x{200f}\x{2060}\x{feff}]"
-    return normalizers.Sequence(
-        [
-            normalizers.Replace(tokenizers.Regex(invisible), ""),
-            normalizers.NFKC(),
-            # `clean_text` would delete the joiners, and `strip_accents` the marks of Hindi or Thai.
-            normalizers.BertNormalizer(clean_text=False, strip_accents=False, lowercase=lowercase),
-        ]
-    )
+    # `clean_text` would delete the joiners, and `strip_accents` the marks of Hindi or Thai.
+    bert = normalizers.BertNormalizer(clean_text=False, strip_accents=False, lowercase=lowercase)
+    return normalizers.Sequence([*cleaning(), bert])
 
 
-def _sample(passages: Iterable[str]) -> tuple[list[str], int]:
+def default_size(alphabet: int, characters: int) -> int:
+    """The alphabet plus twice the square root of the text's length, up to 32,768."""
+    return min(64 * math.ceil((alphabet + 2 * characters**0.5) / 64), _LARGEST_DEFAULT)
+
+
+def sample_passages(passages: Iterable[str]) -> tuple[list[str], int]:
     """Returns passages spread evenly over the text, of bounded size, and the text's length."""
     kept: list[str] = []
     stride, held, total = 1, 0, 0
@@ -51,12 +50,10 @@ def _sample(passages: Iterable[str]) -> tuple[list[str], int]:
 
 def _alphabet(sample: list[str], normalizer: normalizers.Normalizer) -> list[tuple[list[str], int]]:
     """Returns each character's tokens and count: commonest first, then by code point."""
-    text = unicodedata.normalize("NFKC", "".join(sample))
-    raw = np.bincount(np.frombuffer(text.encode("utf-32-le"), np.uint32))
     counts: Counter[str] = Counter()
-    for point in np.flatnonzero(raw):
-        for character in "".join(normalizer.normalize_str(chr(point)).split()):
-            counts[character] += int(raw[point])
+    for raw, count in count_characters(unicodedata.normalize("NFKC", t) for t in sample).items():
+        for character in "".join(normalizer.normalize_str(raw).split()):
+            counts[character] += count
     split = pre_tokenizers.BertPreTokenizer().pre_tokenize_str
 
     def tokens(character: str) -> list[str]:
@@ -75,11 +72,10 @@ def train_wordpiece(
 ) -> Tokenizer:
     """Learns a tokenizer of at most `vocab_size` tokens. Chinese characters are a token each.
 
-    The default size is the alphabet plus twice the square root of the text's length, up to 32,768.
     The rarest characters, 0.01% of the text, get a token only if there is room to spare.
     """
     normalizer = _normalizer(lowercase)
-    sample, length = _sample(passages)
+    sample, length = sample_passages(passages)
     alphabet = _alphabet(sample, normalizer)
     if not alphabet:
         raise InputError("The corpus holds no visible text.")
@@ -87,7 +83,7 @@ def train_wordpiece(
     covered = np.cumsum([count for _, count in alphabet])
     least, wanted = np.searchsorted(covered / covered[-1], [_LEAST_COVERAGE, _WANTED_COVERAGE])
     if vocab_size is None:
-        vocab_size = min(64 * math.ceil((sizes[wanted] + 2 * length**0.5) / 64), _LARGEST_DEFAULT)
+        vocab_size = default_size(sizes[wanted], length)
     if vocab_size < sizes[least]:
         raise InputError(
             f"`vocab_size={vocab_size}` cannot hold the characters of this corpus. "
@@ -111,7 +107,9 @@ def train_wordpiece(
     learner.train_from_iterator(sample, trainer)
     ids = learner.get_vocab()
     rare = [token for tokens, _ in alphabet[count:] for token in tokens]
-    return Tokenizer(wordpiece_backend([*sorted(ids, key=ids.get), *rare][:vocab_size], normalizer))
+    return Tokenizer(
+        wordpiece_backend([*sorted(ids, key=ids.__getitem__), *rare][:vocab_size], normalizer)
+    )
 
 
 def corpus_tokenizer(

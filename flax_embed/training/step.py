@@ -32,7 +32,7 @@ class StepMetrics(NamedTuple):
     """Scalars that stay on the device until someone reads them."""
 
     loss_sum: Array
-    count: Array
+    targets: Array
     gradient_norm: Array
 
 
@@ -84,6 +84,10 @@ def _compiled_step(
     return jax.jit(step, donate_argnums=0, out_shardings=sharding(mesh))
 
 
+def _split(model: nnx.Module) -> tuple[nnx.GraphDef, nnx.State, nnx.State]:
+    return nnx.graphdef(model), nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
+
+
 def _place(batch: PyTree, mesh: Mesh, micro_batches: int) -> PyTree:
     check_batch_size(mesh, len(jax.tree.leaves(batch)[0]), micro_batches)
     split = jax.tree.map(lambda x: x.reshape(micro_batches, -1, *x.shape[1:]), batch)
@@ -116,7 +120,8 @@ class Trainer:
     ) -> None:
         self.mesh = make_mesh() if mesh is None else mesh
         self.micro_batches = micro_batches
-        self._graphdef, params, frozen = nnx.split(model, nnx.Param, ...)
+        graphdef, params, frozen = _split(model)
+        self._graphdef = graphdef
         everywhere = sharding(self.mesh)
         self._key = jax.device_put(jax.random.key(seed), everywhere)
         self._start = jax.jit(
@@ -157,7 +162,7 @@ def step_memory(
 ) -> dict[str, int]:
     """Returns a step's bytes on each device, by compiling it. `model` may hold only shapes."""
     mesh = make_mesh()
-    graphdef, params, frozen = nnx.split(model, nnx.Param, ...)
+    graphdef, params, frozen = _split(model)
     state = jax.eval_shape(partial(initial_state, optimizer=optimizer), params, frozen)
     step = _compiled_step(mesh, graphdef, objective, optimizer)
     program = step.lower(

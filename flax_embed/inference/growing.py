@@ -1,0 +1,56 @@
+"""Gives an encoder rows for a tokenizer's new words."""
+
+from collections.abc import Mapping, Sequence
+
+from flax_embed import tables
+from flax_embed.errors import InputError, check_choice
+from flax_embed.model import surgery
+from flax_embed.model.encoder import Encoder
+from flax_embed.options import NewRows
+from flax_embed.text.extending import forced_splits, in_running_text, is_unspaced
+from flax_embed.text.tokenizer import Tokenizer
+
+
+def with_new_rows(
+    encoder: Encoder,
+    tokenizer: Tokenizer,
+    words: Mapping[int, str],
+    neighbours: Mapping[int, Sequence[str]],
+    start: NewRows,
+) -> Encoder:
+    """Grows every array that has a row for each token. `tokenizer` is the one without `words`.
+
+    A new row is the mean of its `neighbours`' rows if it has any, and otherwise of its pieces'.
+    Under "shift", pieces of a spaced word also get the whole-word shift. Spare rows are used first.
+    """
+    check_choice("start", start, NewRows)
+    if not words:
+        return encoder
+    pieces = dict(zip(words, tokenizer.encode(list(words.values())), strict=True))
+    for index, names in neighbours.items():
+        encoded = tokenizer.encode([in_running_text(tokenizer, name) for name in names])
+        pieces[index] = [i for ids in encoded for i in ids if i != tokenizer.unk_id]
+        if not pieces[index]:
+            raise InputError(
+                f"The model knows none of the neighbours of {words[index]!r}: {names}."
+            )
+    shifted = {
+        index: ids
+        for index, ids in pieces.items()
+        if start == "shift"
+        and len(ids) > 1
+        and index not in neighbours
+        and not is_unspaced(words[index])
+    }
+    splits = forced_splits(tokenizer) if shifted else {}
+
+    rows, grown = max(encoder.config.vocab_size, max(words) + 1), {}
+    for path, old in surgery.vocabulary_weights(encoder).items():
+        table = old.reshape(len(old), -1)  # The head's bias is a table of one column.
+        larger = tables.resize(table, rows, sources=pieces)
+        if splits:
+            larger = tables.resize(
+                larger, rows, sources=shifted, shift=tables.whole_word_shift(table, splits)
+            )
+        grown[path] = larger.reshape(rows, *old.shape[1:])
+    return surgery.rebuilt(encoder, grown, vocab_size=rows)

@@ -1,0 +1,198 @@
+"""`adapt`: new words, longer texts and more training for a domain, with a before and an after."""
+
+import dataclasses
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flax_embed import optim
+from flax_embed.data.cache import TokenizedText
+from flax_embed.errors import InputError
+from flax_embed.inference.comparing import fair_losses
+from flax_embed.inference.model import Model, load
+from flax_embed.jobs import masked_lm, starting
+from flax_embed.jobs.run_folder import RunFolder, claim
+from flax_embed.jobs.running import run
+from flax_embed.jobs.settings import AdaptSettings
+from flax_embed.jobs.tokenizer import measure
+from flax_embed.model import surgery
+from flax_embed.storage import PathLike
+from flax_embed.text.cleaning import with_cleaning
+from flax_embed.text.corpus import Corpus, Paths
+from flax_embed.text.discovery import best_words, unknown_characters
+from flax_embed.text.extending import read_terms
+from flax_embed.text.tokenizer import Tokenizer
+from flax_embed.text.wordpiece import sample_passages
+from flax_embed.training.loop import Progress
+
+logger = logging.getLogger(__name__)
+
+_ENOUGH_LONG_DOCUMENTS = 100
+_NEIGHBOURS = 3
+
+
+def adapt(
+    model: PathLike,
+    corpus: Paths,
+    out: PathLike,
+    *,
+    valid: Paths | None = None,
+    config: PathLike | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Adapts a masked language model to a corpus and saves it in `out`. The same call resumes.
+
+    The arguments are those of `train`, and `settings` are fields of `AdaptSettings`.
+
+    Returns:
+      The number of `new_tokens`, their `neighbours`, and the held-out text's `tokens_per_word`,
+      `unknown_rate` and `fair_loss`, both `before` and `after`. `margin` is two standard errors
+      of the change in `fair_loss`.
+    """
+    asked = AdaptSettings.create(config, **settings)
+    whole = masked_lm.open_corpus(corpus, asked)
+    text, held_out = (
+        whole.split() if valid is None else (whole, masked_lm.open_corpus(valid, asked))
+    )
+    terms = {} if asked.terms is None else read_terms(Path(asked.terms), asked.encoding)
+    with claim(out) as path:
+        folder = RunFolder(
+            path, "adapt", asked, {"corpus": text.digest, "held-out text": held_out.digest}
+        )
+        original = load(model)
+        original.for_task("masked_lm")
+        chosen: Any = _decide(folder.settings, original)
+        before = measure(original.tokenizer, held_out)
+
+        adapted = dataclasses.replace(original)
+        _grow_vocabulary(adapted, text, terms, chosen)
+        folder.depends_on(
+            model=starting.model_digest(original), tokenizer=adapted.tokenizer.fingerprint
+        )
+        starting.refit(adapted, chosen)
+        steps, resumed_from, tokens_per_second = 0, 0, 0.0
+        if chosen.steps == 0:
+            if folder.earlier.get("steps"):
+                raise InputError(f"{out} holds a trained run. Choose a new folder.")
+            folder.record(chosen, decay_start=0)
+            adapted.save(path)
+        else:
+            tokens = masked_lm.prepare_text(
+                text, held_out, adapted.tokenizer, whole_word=chosen.whole_word
+            )
+            _check_long_documents(tokens[0], original, adapted)
+            adapted.encoder = surgery.copied(adapted.encoder)  # Training reuses its arrays.
+            course = dataclasses.replace(
+                masked_lm.course(chosen, adapted.tokenizer, *tokens, epochs=5),
+                wrap_optimizer=_staging(original, adapted, chosen),
+            )
+            plan, outcome = run(folder, chosen, adapted, course, progress)
+            steps, resumed_from, tokens_per_second = (
+                plan.steps,
+                outcome.resumed_from,
+                outcome.tokens_per_second,
+            )
+
+        logger.info("Comparing the two models on held-out text")
+        losses = fair_losses(
+            [original, adapted],
+            _comparison_texts(held_out, before, original, steps),
+            chosen.max_length,
+        )
+        neighbours = _nearest_old_tokens(adapted, original.tokenizer)
+        return {
+            "out": str(out),
+            "steps": steps,
+            "resumed_from": resumed_from,
+            "tokens_per_second": tokens_per_second,
+            "new_tokens": len(neighbours),
+            "before": before | {"fair_loss": float(losses[0].sum())},
+            "after": measure(adapted.tokenizer, held_out) | {"fair_loss": float(losses[1].sum())},
+            "margin": float(2 * np.std(losses[1] - losses[0]) * losses.shape[1] ** 0.5),
+            "neighbours": neighbours,
+        }
+
+
+def _decide(settings: AdaptSettings, model: Model) -> AdaptSettings:
+    adds = settings.new_tokens != 0 or settings.terms is not None
+    staged: Any = settings.decide(new_rows_steps=min(100, (settings.steps or 500) // 5) * adds)
+    # The table's warm-up begins when its old rows begin to move.
+    return masked_lm.for_trained_weights(
+        staged.decide(embedding_warmup=staged.new_rows_steps + 100), model.config
+    )
+
+
+def _grow_vocabulary(
+    model: Model, corpus: Corpus, terms: dict[str, list[str]], settings: Any
+) -> None:
+    sample, _ = sample_passages(passage for passage, _ in corpus.passages())
+    model.tokenizer = with_cleaning(model.tokenizer, sample)
+    model.add_tokens(terms, start=settings.new_rows)
+    size = model.tokenizer.size
+    unknown = unknown_characters(model.tokenizer, sample, settings.min_frequency)
+    model.add_spellings(unknown[: settings.new_tokens], start=settings.new_rows)
+    room = settings.new_tokens - (model.tokenizer.size - size)
+    model.add_spellings(
+        best_words(model.tokenizer, sample, room, settings.min_frequency), start=settings.new_rows
+    )
+
+
+def _staging(original: Model, adapted: Model, settings: Any) -> Any:
+    """New rows move at their own rate from the start, unslowed by the table's warm-up."""
+    first_new = dict.fromkeys(surgery.vocabulary_weights(adapted.encoder), original.tokenizer.size)
+    warmup = optim.embedding_warmup(
+        settings.embedding_warmup, settings.embedding_warmup_factor or 1
+    )
+    rates = {"embed/embedding": lambda count: settings.new_rows_rate / warmup(count)}
+    return partial(
+        optim.new_rows_first,
+        first_new=first_new,
+        steps=settings.new_rows_steps,
+        rates=dict.fromkeys(first_new, settings.new_rows_rate) | rates,
+    )
+
+
+def _check_long_documents(text: TokenizedText, original: Model, adapted: Model) -> None:
+    if adapted.max_length > original.max_length:
+        middle = (original.max_length + adapted.max_length) // 2
+        if (long := int((text.ends - text.starts >= middle).sum())) < _ENOUGH_LONG_DOCUMENTS:
+            logger.warning(
+                "Only %d documents reach %d tokens: too few to train the new positions well",
+                long,
+                middle,
+            )
+
+
+def _comparison_texts(
+    held_out: Corpus, sizes: dict[str, Any], model: Model, steps: int
+) -> list[str]:
+    """Returns passages spread over the text. Without training, few enough for a large model to be quick."""
+    cost = model.config.num_layers * model.config.features**2
+    tokens = 65_536 if steps else min(65_536, 4e10 / cost)
+    return [passage for passage, _ in held_out.passages()][
+        :: max(round(sizes["tokens"] / tokens), 1)
+    ]
+
+
+def _nearest_old_tokens(model: Model, before: Tokenizer) -> list[dict[str, Any]]:
+    """A new token's own pieces are left out: it starts from them, so they say nothing."""
+    old_size = before.size
+    tokenizer, table = model.tokenizer, np.array(model.encoder.embed.embedding[...])
+    old = tokenizer.ordinary_ids[tokenizer.ordinary_ids < old_size]
+    table -= table[old].mean(0)  # Rows share a direction, which says nothing about any of them.
+    table /= np.linalg.norm(table, axis=1, keepdims=True).clip(1e-12)
+    candidates, listing = table[old].T, []
+    for start in range(old_size, tokenizer.size, 256):
+        for index, row in enumerate(
+            table[start : min(start + 256, tokenizer.size)] @ candidates, start
+        ):
+            word = tokenizer.decode([index])
+            row[np.isin(old, before.encode([word])[0])] = -1
+            best = np.argpartition(-row, _NEIGHBOURS)[:_NEIGHBOURS]
+            nearest = [tokenizer.decode([i]).strip() for i in old[best[np.argsort(-row[best])]]]
+            listing.append({"id": index, "token": word.strip(), "nearest": nearest})
+    return listing

@@ -1,0 +1,65 @@
+"""`tokenizer`: learns a domain tokenizer, and measures how well any tokenizer fits a corpus."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flax_embed.data.cache import tokenize
+from flax_embed.errors import InputError
+from flax_embed.options import Documents, TokenizerKind
+from flax_embed.storage import PathLike, contents
+from flax_embed.text.corpus import Corpus, Paths
+from flax_embed.text.domain import train_tokenizer
+from flax_embed.text.extending import HAN, read_terms
+from flax_embed.text.tokenizer import Tokenizer
+
+_WORD = re.compile(rf"[{HAN}]|[^\s{HAN}]+")
+
+
+def measure(tokenizer: Tokenizer, corpus: Corpus) -> dict[str, Any]:
+    """Returns token counts. A word is what spaces divide, or one Chinese character."""
+    text = tokenize(corpus, tokenizer)
+    words = sum(len(_WORD.findall(passage)) for passage, _ in corpus.passages())
+    unknown = 0 if tokenizer.unk_id is None else int(text.counts[tokenizer.unk_id])
+    lengths = np.percentile(text.ends - text.starts + 2, [50, 90, 99, 100], method="higher")
+    return {
+        "vocab_size": tokenizer.size,
+        "tokens": text.num_tokens,
+        "tokens_per_word": text.num_tokens / words,
+        "unknown_rate": unknown / text.num_tokens,
+        "document_lengths": dict(zip(("p50", "p90", "p99", "max"), lengths.tolist(), strict=True)),
+    }
+
+
+def learn_tokenizer(
+    corpus: Paths,
+    out: PathLike,
+    *,
+    kind: TokenizerKind = "wordpiece",
+    vocab_size: int | None = None,
+    min_frequency: int = 5,
+    terms: PathLike | None = None,
+    cased: bool = False,
+    documents: Documents = "auto",
+    text_column: str | None = None,
+    encoding: str = "utf-8",
+) -> dict[str, Any]:
+    """Learns a tokenizer, saves it in `out`, and returns its `measure` on the corpus."""
+    text = Corpus(corpus, documents=documents, text_column=text_column, encoding=encoding)
+    held = contents(Path(out))
+    if others := held - {"tokenizer.json", "tokenizer_config.json"}:
+        raise InputError(f"{out} holds other files, such as {min(others)}. Choose a new folder.")
+    tokenizer = train_tokenizer(
+        (passage for passage, _ in text.passages()),
+        kind=kind,
+        vocab_size=vocab_size,
+        min_frequency=min_frequency,
+        terms=[] if terms is None else list(read_terms(Path(terms), encoding)),
+        lowercase=not cased,
+    )
+    if "tokenizer.json" in held and Tokenizer.load(Path(out)).digest != tokenizer.digest:
+        raise InputError(f"{out} holds another tokenizer. Choose a new folder.")
+    tokenizer.save(Path(out))
+    return {"out": str(out), **measure(tokenizer, text)}

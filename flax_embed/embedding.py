@@ -213,7 +213,7 @@ class TransformerEmbedding(nnx.Module):
                 raise InputError(message) from None
 
         segment = for_each_token("segments", self._segment_vectors(segments))
-        position = for_each_token("positions", self._position_vectors(positions, shape[-1]))
+        position = for_each_token("positions", self._position_vectors(positions, shape))
         return token, segment, position
 
     def _segment_vectors(self, segments: ArrayLike | None) -> Array | None:
@@ -221,7 +221,10 @@ class TransformerEmbedding(nnx.Module):
             return None
         return _rows(self.segment_table[...], 0 if segments is None else segments, "segments")
 
-    def _position_vectors(self, positions: ArrayLike | None, length: int) -> Array | None:
+    def _position_vectors(
+        self, positions: ArrayLike | None, shape: tuple[int, ...]
+    ) -> Array | None:
+        length = shape[-1]
         if self.positions == "sinusoidal":
             return sinusoidal(
                 jnp.arange(length) if positions is None else positions,
@@ -240,7 +243,8 @@ class TransformerEmbedding(nnx.Module):
                 f"`ids` has length {length}, but `max_length={len(table)}`. "
                 "Split the text, or call `extend_positions`."
             )
-        return table[:length]
+        # A gather for each token, because its gradient is cheaper than a sum over the batch.
+        return _rows(table, jnp.broadcast_to(jnp.arange(length), shape), "positions")
 
     def _is_padding_row(self, rows: int) -> Array:
         return jnp.asarray(jnp.arange(rows)[:, None] == self.padding_id)

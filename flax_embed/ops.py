@@ -62,18 +62,14 @@ def layer_norm(
     >>> layer_norm(jnp.array([9999.0, 10001.0]), epsilon=1e-12).tolist()
     [-1.0, 1.0]
     """
-    y = _standardize(x.astype(jnp.float32), epsilon)[0]
+    y = x.astype(jnp.float32)
+    y -= y.mean(-1, keepdims=True)
+    y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + epsilon)
     if scale is not None:
         y *= jnp.broadcast_to(scale.astype(jnp.float32), y.shape)
     if bias is not None:
         y += jnp.broadcast_to(bias.astype(jnp.float32), y.shape)
     return y
-
-
-def _standardize(x: Array, epsilon: float) -> tuple[Array, Array]:
-    centred = x - x.mean(-1, keepdims=True)
-    inverse_spread = lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
-    return centred * inverse_spread, inverse_spread
 
 
 def dropout(x: Float[Array, "*shape"], rate: float, key: PRNGKeyArray) -> Float[Array, "*shape"]:

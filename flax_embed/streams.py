@@ -27,8 +27,8 @@ def chunked(items: Iterable[T], size: Callable[[T], int], budget: int) -> Iterat
 
 
 def prefetched(function: Callable[[T], U], items: Iterable[T], *, ahead: int = 2) -> Iterator[U]:
-    """Like `map`, but a thread works up to `ahead` items in advance."""
-    with ThreadPoolExecutor(1) as pool:
+    """Like `map`, but threads work up to `ahead` items in advance."""
+    with ThreadPoolExecutor(ahead) as pool:
         pending: deque[Future[U]] = deque()
         for item in items:
             pending.append(pool.submit(function, item))

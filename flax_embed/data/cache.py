@@ -13,12 +13,12 @@ from filelock import FileLock
 from flax_embed.data.randomness import random_bits
 from flax_embed.errors import InputError
 from flax_embed.storage import cache_folder, replacing
-from flax_embed.streams import chunked
+from flax_embed.streams import chunked, prefetched
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizer import Tokenizer
 
 _LAYOUT = 1  # Part of the cache key: raise it when the files below change.
-_CHUNK_CHARACTERS = 1 << 20
+_CHUNK_CHARACTERS = 1 << 18
 _MOST_HELD_OUT = 100_000
 _MANY_DOCUMENTS = 100
 
@@ -98,25 +98,26 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, *, words: bool = False) -> To
 def _write(
     folder: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype, words: bool
 ) -> None:
+    def encode(chunk: list[tuple[str, bool]]) -> tuple[np.ndarray, np.ndarray, bytes]:
+        """Returns the ids, the places in them where documents start, and the words' flags."""
+        texts, opens = zip(*chunk, strict=True)
+        encodings = tokenizer.encode_with_offsets(texts) if words else []
+        pieces = [encoding.ids for encoding in encodings] if words else tokenizer.encode(texts)
+        flags = b"".join((np.diff(e.word_ids, prepend=-1) != 0).tobytes() for e in encodings)
+        starts = np.cumsum([0, *map(len, pieces[:-1])], dtype="<i8")[np.array(opens)]
+        return np.fromiter(itertools.chain.from_iterable(pieces), dtype), starts, flags
+
     counts = np.zeros(tokenizer.size, "<i8")
+    chunks = chunked(corpus.passages(), lambda passage: len(passage[0]), _CHUNK_CHARACTERS)
     with (
         (folder / "ids").open("wb") as id_file,
         (folder / "starts").open("wb") as start_file,
         (folder / "words").open("wb") as word_file,
     ):
-        for chunk in chunked(corpus.passages(), lambda passage: len(passage[0]), _CHUNK_CHARACTERS):
-            texts, opens = zip(*chunk, strict=True)
-            if words:
-                encodings = tokenizer.encode_with_offsets(texts)
-                pieces = [encoding.ids for encoding in encodings]
-                for encoding in encodings:
-                    word_file.write((np.diff(encoding.word_ids, prepend=-1) != 0).tobytes())
-            else:
-                pieces = tokenizer.encode(texts)
-            offsets = np.cumsum([counts.sum(), *map(len, pieces)], dtype="<i8")
-            ids = np.fromiter(itertools.chain.from_iterable(pieces), dtype)
+        for ids, starts, flags in prefetched(encode, chunks):
             id_file.write(ids.tobytes())
-            start_file.write(offsets[:-1][np.array(opens)].tobytes())
+            start_file.write((starts + counts.sum()).tobytes())
+            word_file.write(flags)
             counts += np.bincount(ids, minlength=len(counts))
     if not counts[tokenizer.ordinary_ids].any():
         raise InputError(f"{corpus.name} holds no text that the tokenizer knows.")

@@ -65,7 +65,7 @@ def _batches(
         if length > shortest:  # A row's first example is its longest.
             rows = [row for row in rows if len(examples[row[0]].ids) > length // 2]
         waiting = sorted(set(waiting).difference(*rows))
-        height = max(tokens_per_batch() // length, 1)
+        height = max(tokens_per_batch() // 2 // length, 1)
         height = height if len(rows) > height // 2 else 1
         rows += [[]] * (-len(rows) % height)
         for start in range(0, len(rows), height):

@@ -75,7 +75,7 @@ def finetune(
             task=task,
             max_length=min(tuned.max_length, _LONGEST_DEFAULT),
             optimizer="adamw",
-            learning_rate=trained_rate(tuned.config),
+            learning_rate=trained_rate(tuned.config) * (2 if task == "tagging" else 1),
             embedding_rate=1.0,
             embedding_warmup=100,
         )
@@ -133,7 +133,8 @@ def _hold_out(data: supervised.Labelled) -> tuple[supervised.Labelled, supervise
 def _course(
     model: Model, settings: Any, data: supervised.Labelled, held_out: supervised.Labelled
 ) -> tuple[FinetuneSettings, Course]:
-    """Packs the examples once, into rows no longer than the longest needs."""
+    """Packs the examples once, into rows no longer than the longest needs, and narrows
+    `model` to the tokens that they use."""
     reader = Reader(model.tokenizer, settings.max_length, settings.long)
     examples = supervised.training_examples(data, reader, model.config)
     if not examples:
@@ -158,19 +159,26 @@ def _course(
     if settings.epochs is not None:
         settings = settings.decide(steps=math.ceil(settings.epochs * per_epoch))
 
+    narrow = surgery.NarrowTable(model.encoder, np.concatenate([e.ids for e in examples]))
+    pad_id, model.encoder = model.config.padding_id, narrow.encoder
+
     def batch(step: int) -> Batch:
         numbers = shuffled_rows(len(rows), step, settings.batch_size, settings.seed)[2]
-        return fill_rows([rows[n] for n in numbers], length, slots, pad_id=model.config.padding_id)
+        filled = fill_rows([rows[n] for n in numbers], length, slots, pad_id=pad_id)
+        return filled._replace(rows=filled.rows._replace(ids=narrow.renumber(filled.rows.ids)))
 
     def evaluate(encoder: Any) -> dict[str, float]:
         scores = supervised.score(
-            encoder, held_out, Reader(model.tokenizer, model.max_length, settings.long)
+            narrow.widen(encoder),
+            held_out,
+            Reader(model.tokenizer, model.max_length, settings.long),
         )
         return {f"valid_{name}": value for name, value in scores.items()}
 
     return settings, Course(
         batch=batch,
         evaluate=evaluate,
+        finish=narrow.widen,
         steps_per_epoch=per_epoch,
         default_steps=math.ceil(
             max(_EPOCHS * per_epoch, min(_LEAST_STEPS, _MOST_EPOCHS * per_epoch))

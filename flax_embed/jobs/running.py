@@ -39,6 +39,8 @@ class Course:
     decay_share: float = 0.4
     evaluations: int = 10
     best: str | None = None
+    finish: Callable[[Encoder], Encoder] = lambda encoder: encoder
+    """From the encoder in training to the one that is saved."""
     wrap_optimizer: Callable[[optax.GradientTransformation], optax.GradientTransformation] = (
         lambda x: x
     )
@@ -136,7 +138,7 @@ def run(
     outcome = fit(
         trainer, course.batch, plan, folder.path, evaluate=course.evaluate, progress=progress
     )
-    model.encoder = trainer.model.in_precision("float32")
+    model.encoder = course.finish(trainer.model).in_precision("float32")
     model.save(folder.path)
     return plan, outcome
 

@@ -1,6 +1,8 @@
 """The encoder: input layer, Transformer layers and a head."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -123,7 +125,14 @@ class Encoder(nnx.Module):
 
 def abstract_encoder(config: EncoderConfig, dtype: Dtype = jnp.float32) -> Encoder:
     """Returns an encoder whose weights are only shapes."""
-    return nnx.eval_shape(lambda: Encoder(config, dtype=dtype, rngs=nnx.Rngs(0)))
+
+    def build() -> Encoder:
+        # Shapes need no fresh keys, and tracing a stream of them is most of the time to load a model.
+        key = jax.random.key(0)
+        one_key: Any = SimpleNamespace(params=lambda: key)
+        return Encoder(config, dtype=dtype, rngs=one_key)
+
+    return nnx.eval_shape(build)
 
 
 def encoder_from_weights(like: Encoder, weights: Mapping[str, Array]) -> Encoder:

@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array
@@ -83,3 +85,29 @@ def with_head(
         fresh["head/dense/kernel"] = jnp.asarray(pooler["pooler.dense.weight"], jnp.float32).T
         fresh["head/dense/bias"] = jnp.asarray(pooler["pooler.dense.bias"], jnp.float32)
     return rebuilt(encoder, fresh, task=task, labels=labels)
+
+
+class NarrowTable:
+    """Trains just the rows that some data uses. The others would get no gradient, yet on a small
+    model their Adam update is a third of a step."""
+
+    def __init__(self, encoder: Encoder, ids: np.ndarray) -> None:
+        self._config, self._table = encoder.config, np.array(encoder.embed.embedding[...])
+        self._used = np.union1d(ids, [encoder.config.padding_id])
+        self.encoder = rebuilt(
+            encoder,
+            {"embed/embedding": jnp.asarray(self._table[self._used])},
+            vocab_size=len(self._used),
+            padding_id=int(self.renumber(encoder.config.padding_id)),
+        )
+
+    def renumber(self, ids: ArrayLike) -> np.ndarray:
+        """Returns the narrow table's rows for some of the used ids."""
+        return np.searchsorted(self._used, np.asarray(ids)).astype(np.int32)
+
+    def widen(self, narrow: Encoder) -> Encoder:
+        """Returns the encoder with the trained rows back in the whole table."""
+        table, own = self._table.copy(), narrow.embed.embedding[...]
+        table[self._used] = np.asarray(own)
+        whole = {"embed/embedding": jax.device_put(table, own.sharding)}
+        return rebuilt(narrow, whole, vocab_size=len(table), padding_id=self._config.padding_id)

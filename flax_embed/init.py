@@ -29,7 +29,7 @@ def normal(stddev: float = 0.02) -> Initializer:
 
 
 def truncated_normal(stddev: float = 0.02) -> Initializer:
-    """A normal cut at two deviations, whose spread after the cut is `stddev` (JAX's is 12% less)."""
+    """A normal cut at two deviations, with spread `stddev` after the cut. JAX's has 12% less."""
     return jax.nn.initializers.truncated_normal(stddev / _CUT_SPREAD)
 
 

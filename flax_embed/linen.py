@@ -9,8 +9,8 @@ from flax_embed import embedding
 
 class _Bridged(embedding.TransformerEmbedding):
     def __init__(self, *args: Any, rngs: nnx.Rngs, **kwargs: Any) -> None:
-        # The bridge builds the layer anew in each call. Without a key of Linen's it offers a constant
-        # one, which would drop the same features at every step.
+        # The bridge builds the layer anew in each call. Without a key of Linen's it offers a
+        # constant one, which would drop the same features at every step.
         source = next((name for name in ("dropout", "params") if name in rngs), None)
         streams = nnx.Rngs(params=rngs.params(), dropout=rngs[source or "params"]())
         super().__init__(*args, keep_rngs=source is not None, rngs=streams, **kwargs)

@@ -88,7 +88,7 @@ def assert_frozen_unchanged(
 
 
 def assert_table_healthy(table: ArrayLike, *, padding_id: int | None = None) -> None:
-    """Checks for non-finite, zero, duplicate and outlying rows, and for collapse to one direction."""
+    """Checks for non-finite, zero, duplicate and outlying rows, and for collapse."""
     health = table_health(table)
     faults = {
         "are not finite": health.non_finite,

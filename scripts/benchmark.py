@@ -44,7 +44,8 @@ def main() -> None:
         f"{name} {metadata.version(name)}" for name in ("jax", "flax", "torch", "transformers")
     ]
     print(
-        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {', '.join(versions)}"
+        f"{os.cpu_count()} cores, {platform.machine()}, "
+        f"Python {platform.python_version()}, {', '.join(versions)}"
     )
     for row in args.rows:
         module, function = ROWS[row].split(".")

@@ -29,7 +29,7 @@ def main() -> None:
     state = jax.tree.map(lambda x: x[None].repeat(devices, 0), (params, optimizer.init(params)))
     for step in range(STEPS):
         state, loss = step_everywhere(state, random_ids(step, devices, max(32 // devices, 1)))
-        loss.block_until_ready()  # Simulated devices share a few threads, which a queue would starve.
+        loss.block_until_ready()  # Queued steps would starve simulated devices of threads.
     print(f"on {devices} devices, final loss {loss.mean():.4f}")
 
 

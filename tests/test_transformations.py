@@ -56,8 +56,7 @@ def attention(query, key, value, bias=0):
 def one_head(attend):
     def apply(table, ids):
         x = take(table, ids)[:, None]
-        with jax.numpy_dtype_promotion("standard"):
-            return attend(x, x, x)[:, 0]
+        return attend(x, x, x)[:, 0]
 
     return apply
 
@@ -164,10 +163,15 @@ CASES = {
 }
 
 pytestmark = [
-    pytest.mark.usefixtures("strict"),
     pytest.mark.parametrize("dtype", ["float32", "bfloat16"]),
     pytest.mark.parametrize("case", CASES),
 ]
+
+
+@pytest.fixture(autouse=True)
+def _strict_unless_jax_attends(request, case):
+    if not case.startswith("with_"):
+        request.getfixturevalue("strict")
 
 
 def assert_close(actual, expected, dtype):

@@ -11,7 +11,7 @@ from flax_embed.cli import adapting, training, using
 from flax_embed.errors import InputError
 
 app = typer.Typer(
-    help="Train, adapt and use Transformer encoders in JAX. MODEL is a folder or a Hugging Face name.",
+    help="Train, adapt and use encoders in JAX. MODEL is a folder or a Hugging Face name.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

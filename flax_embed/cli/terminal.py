@@ -1,5 +1,6 @@
 """Results on standard output; notes and progress on standard error."""
 
+import io
 import json
 import logging
 import math
@@ -32,6 +33,8 @@ def start(*, computes: bool = True) -> None:
     logger = logging.getLogger("flax_embed")
     logger.handlers, logger.propagate = [_Notes()], False
     logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if computes:

@@ -44,7 +44,7 @@ def mask(
     available = candidate.sum(1, keepdims=True)
     wanted = np.maximum(rate * available + uniform(keys, 0), 1).astype(int)  # Rounds at random.
 
-    # A word's pieces share a score, so they sort together; the word that straddles the cut is spared.
+    # A word's pieces share a score, so they sort together. A word across the cut is spared.
     scores = np.where(candidate, uniform(keys, 1, words), np.inf)
     targets = np.argsort(scores, axis=1, kind="stable")[:, : slots + 1]
     ranked = np.take_along_axis(scores, targets, axis=1)

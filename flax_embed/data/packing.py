@@ -31,7 +31,8 @@ class PackedText:
     def rows(self, numbers: np.ndarray, shifts: ArrayLike = 0) -> tuple[Rows, np.ndarray]:
         """Returns rows, and for each token the column at which its word starts.
 
-        In a text that was cached without its words, each token counts as one. `shifts` turn the tape, so that documents split in other places.
+        In a text that was cached without its words, each token counts as one. `shifts` turn the
+        tape, so that documents split in other places.
         """
         text, width = self.text, self.length - 2
         slots = ((numbers * width + shifts)[:, None] + np.arange(width)) % (len(self) * width)

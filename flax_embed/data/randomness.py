@@ -1,5 +1,7 @@
 """Random numbers without state: each is a hash of where it is used."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -29,8 +31,9 @@ def permute(indices: np.ndarray, size: int, *key: ArrayLike) -> np.ndarray:
     [0, 1, 2, 3, 4]
     """
     half = max(((size - 1).bit_length() + 1) // 2, 1)
-    low = np.uint64((1 << half) - 1)
-    values, moving = indices.astype(np.uint64), np.ones(indices.shape, bool)
+    low: Any = np.uint64((1 << half) - 1)
+    values: np.ndarray = indices.astype(np.uint64)
+    moving = np.ones(indices.shape, bool)
     keys = random_bits(*key)
     while moving.any():
         left, right = values >> half, values & low

@@ -47,7 +47,7 @@ def read_folder(source: PathLike) -> Stored:
         tokenizer = Tokenizer.load(folder)
         if tokenizer.size > config.vocab_size:
             raise InputError(
-                f"Its tokenizer has {tokenizer.size:,} tokens, its table {config.vocab_size:,} rows."
+                f"Its tokenizer has {tokenizer.size:,} tokens, its table {config.vocab_size:,}."
             )
         return Stored(encoder, tokenizer, SentenceRules.read(folder, config.max_length), pooler)
     except InputError as error:
@@ -87,7 +87,7 @@ def _with_sinusoids_as_table(
 ) -> tuple[EncoderConfig, weights.Tensors]:
     """Restates sinusoids as a learned table, where that makes a model that transformers runs."""
     table = dataclasses.replace(config, positions="learned", scale_tokens=False)
-    # Under the norm, dividing the other two tables equals scaling the tokens, if epsilon is negligible.
+    # Under the norm, dividing the other tables equals scaling the tokens, but for epsilon.
     divisor = math.sqrt(config.features) if config.scale_tokens else 1
     exact = not config.scale_tokens or config.epsilon * config.features < 1e-8
     readable = config_file.to_json(table)["model_type"] != config_file.OWN_TYPE

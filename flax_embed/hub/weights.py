@@ -34,8 +34,8 @@ def read_tensors(folder: Path) -> Tensors:
     if not (folder / FILE).exists():
         if not (folder / f"{FILE}.index.json").exists():
             raise InputError(
-                f"It has no {FILE}. Pickled weights such as pytorch_model.bin can run code, so they "
-                "are never opened: if you trust them, save them again with transformers."
+                f"It has no {FILE}. Pickled weights such as pytorch_model.bin can run code, so "
+                "they are never opened: if you trust them, save them again with transformers."
             )
         shards = read_json(folder / f"{FILE}.index.json")["weight_map"].values()
         names = sorted({Path(shard).name for shard in shards})

@@ -1,10 +1,11 @@
 """A masked loss that is fair between models with different vocabularies."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from flax_embed.data.examples import token_examples, windows
+from flax_embed.data.examples import Example, token_examples, windows
 from flax_embed.data.masking import EVALUATION_RATE
 from flax_embed.data.randomness import uniform
 from flax_embed.errors import InputError
@@ -19,7 +20,7 @@ def _word_ends(tokens: Tokens) -> np.ndarray:
 
 
 def fair_losses(models: Sequence[Model], texts: Sequence[str], max_length: int) -> np.ndarray:
-    """Returns a row for each model: its losses on the same hidden words, which sum to nats a character.
+    """Returns each model's losses on the same hidden words; a row sums to nats a character.
 
     The texts are divided wherever every tokenizer ends a word, and 15% of those units are hidden;
     none that holds an unknown token. A unit's probability is that of its pieces from left to right,
@@ -27,7 +28,7 @@ def fair_losses(models: Sequence[Model], texts: Sequence[str], max_length: int) 
     drawn at random, stands for all, which makes that one pass over the text.
     """
     tokenized = [Reader(model.tokenizer, max_length).tokenize(texts) for model in models]
-    examples: list[list] = [[] for _ in models]
+    examples: list[list[Example]] = [[] for _ in models]
     weights: list[list[int]] = [[] for _ in models]
     characters = 0
     for number, (text, *versions) in enumerate(zip(texts, *tokenized, strict=True)):
@@ -36,7 +37,9 @@ def fair_losses(models: Sequence[Model], texts: Sequence[str], max_length: int) 
         ends = np.array(
             sorted(set.intersection(*(set(_word_ends(t)) for t in versions)) | {len(text)})
         )
-        bounds = [np.searchsorted(t.offsets[:, 1], np.r_[-1, ends], side="right") for t in versions]
+        bounds: list[Any] = [
+            np.searchsorted(t.offsets[:, 1], np.r_[-1, ends], side="right") for t in versions
+        ]
         hidden = (uniform(number, np.arange(len(ends))) < EVALUATION_RATE) | (characters == 0) * (
             ends == ends[0]
         )

@@ -209,7 +209,7 @@ class Model:
         correction: float = 0.5,
         long: LongText = "windows",
     ) -> list[list[dict[str, Any]]]:
-        """Returns the `top` candidates for each `[MASK]` in `text`: `token`, `id` and `probability`.
+        """Returns the `top` candidates for each `[MASK]`: `token`, `id` and `probability`.
 
         With each token's `counts`, `correction * log(count + 1)` is taken off its logit, which
         gives rare words a chance against frequent ones.
@@ -255,8 +255,8 @@ def load(
     if max_length is not None and max_length > encoder.config.max_length:
         if extend is None:
             raise InputError(
-                f"`max_length={max_length}` is past the model's {encoder.config.max_length}. Leave it "
-                "unset to read long texts in windows, or stretch the positions with `--extend`."
+                f"`max_length={max_length}` is past the model's {encoder.config.max_length}. "
+                "Leave it unset to read long texts in windows, or stretch with `--extend`."
             )
         encoder = with_length(encoder, max_length, extend)
     return Model(encoder, tokenizer, sentence, pooler, precision, max_length)

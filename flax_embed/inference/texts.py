@@ -85,7 +85,7 @@ class Reader:
             logger.warning("Cut %d texts to %d tokens", self.texts_cut, self.max_length)
 
     def whole_texts(self, texts: Sequence[Text]) -> list[list[tuple[Example, int]]]:
-        """Returns each text's windows with their weights. A pair is one window, cut longest first."""
+        """Returns each text's windows with their weights. A pair is cut, longest first."""
         parts = [(text,) if isinstance(text, str) else text for text in texts]
         encoded = iter(self.tokenizer.encode(list(itertools.chain.from_iterable(parts))))
         room = self.max_length - len(self.tokenizer.wrap([], [])[0])
@@ -122,7 +122,7 @@ class Reader:
     def per_text(
         self, encoder: Encoder, reading: engine.Reading, texts: Sequence[Text]
     ) -> np.ndarray:
-        """Returns one output for each text: the mean over its windows, by the tokens they stand for."""
+        """Returns one output for each text: the weighted mean over its windows."""
         groups = self.whole_texts(texts)
         examples, sizes = zip(*itertools.chain.from_iterable(groups), strict=True)
         outputs = np.concatenate(engine.run(encoder, reading, examples))
@@ -140,7 +140,7 @@ class Reader:
         *,
         share: float = 1.0,
     ) -> list[list[np.ndarray]]:
-        """Takes each text's ids and places, and returns an output for each place that was not cut."""
+        """Takes each text's ids and places, and returns an output for each uncut place."""
         groups = [
             token_examples(self.tokenizer, ids, self.cover(len(ids)), at) for ids, at in texts
         ]

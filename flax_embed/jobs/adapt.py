@@ -170,7 +170,7 @@ def _check_long_documents(text: TokenizedText, original: Model, adapted: Model) 
 def _comparison_texts(
     held_out: Corpus, sizes: dict[str, Any], model: Model, steps: int
 ) -> list[str]:
-    """Returns passages spread over the text. Without training, few enough for a large model to be quick."""
+    """Returns passages spread over the text: without training, few enough to be quick."""
     cost = model.config.num_layers * model.config.features**2
     tokens = 65_536 if steps else min(65_536, 4e10 / cost)
     return [passage for passage, _ in held_out.passages()][

@@ -114,7 +114,7 @@ def _digest(data: supervised.Labelled) -> str:
     return hashlib.sha256(ascii(content).encode()).hexdigest()[:32]
 
 
-def _hold_out(data: supervised.Labelled) -> tuple[supervised.Labelled, supervised.Labelled]:
+def _hold_out(data: Any) -> tuple[supervised.Labelled, supervised.Labelled]:
     columns = _columns(data)
     order = np.argsort(random_bits(np.arange(len(next(iter(columns.values()))))))
     if len(order) < 2:

@@ -93,7 +93,7 @@ def claim(out: PathLike) -> Iterator[Path]:
     held = contents(path)
     if held and "run.toml" not in held:
         raise InputError(
-            f"{path} holds other files, such as {min(held)}, and no run. Choose a new or empty folder."
+            f"{path} holds other files, such as {min(held)}, and no run. Choose a new folder."
         )
     created = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(parents=True, exist_ok=True)

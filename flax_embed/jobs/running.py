@@ -80,7 +80,7 @@ def _steps(folder: RunFolder[Any], settings: RunSettings, course: Course, traine
     earlier = folder.earlier
     if settings.steps is not None:
         return settings.steps
-    if earlier and settings.minutes is None:
+    if earlier.get("steps") and settings.minutes is None:
         return int(earlier["steps"])
     if settings.minutes is not None and "minutes" in earlier:
         return max(round(earlier["steps"] * settings.minutes / earlier["minutes"]), 1)
@@ -147,6 +147,6 @@ def _check_not_shortened(folder: RunFolder[Any], steps: int) -> None:
     """A run may be shortened only while that throws no checkpoint away."""
     if steps < folder.earlier["steps"] and Checkpoints(folder.path / "checkpoints").steps():
         raise InputError(
-            f"{folder.path} holds a run of {folder.earlier['steps']} steps, which cannot be shortened "
-            f"to {steps}. Ask for as many or more, or choose a new folder."
+            f"{folder.path} holds a run of {folder.earlier['steps']} steps, which cannot be "
+            f"shortened to {steps}. Ask for as many or more, or choose a new folder."
         )

@@ -26,7 +26,7 @@ def setting(
     free: bool = False,
     scratch: bool = False,
 ) -> Any:
-    """Declares a setting. A `free` one may change on resuming; a `scratch` one shapes a new model."""
+    """Declares a setting. A `free` one may change on resuming; a `scratch` one shapes a model."""
     limits = {"least": least, "above": above, "below": below}
     metadata = {"help": description, "limits": limits, "free": free, "scratch": scratch}
     return dataclasses.field(default=default, metadata=metadata)
@@ -102,7 +102,7 @@ class RunSettings:
 
     @classmethod
     def create(cls, config: PathLike | None = None, **given: Any) -> Self:
-        """Combines a TOML file, which may be a run's own run.toml, with keywords that override it."""
+        """Combines a TOML file, such as a run's run.toml, with keywords that override it."""
         given = {k: str(v) if isinstance(v, Path) else v for k, v in given.items() if v is not None}
         values = {}
         if config is not None:

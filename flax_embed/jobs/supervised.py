@@ -24,7 +24,9 @@ def label_names(data: Labelled, task: LabelledTask) -> tuple[str, ...]:
     """Returns the name of each of the head's outputs."""
     if task == "regression":
         return ("value",)
-    names = set(itertools.chain(*data.tags) if isinstance(data, TaggedSentences) else data.labels)
+    names = set(
+        itertools.chain(*data.tags) if isinstance(data, TaggedSentences) else data.classes()
+    )
     if len(names) < 2:
         raise InputError(f"{data.path} has one label, {names.pop()!r}: there is nothing to learn.")
     return tuple(sorted(names, key=lambda name: (len(name) if name.isdigit() else 0, name)))
@@ -47,7 +49,7 @@ def answers(data: LabelledTexts, config: EncoderConfig) -> np.ndarray:
 def _aligned(
     data: TaggedSentences, reader: Reader
 ) -> Iterator[tuple[Tokens, np.ndarray, np.ndarray]]:
-    """Yields each sentence's tokens, the places where a word or a part of one starts, and its word."""
+    """Yields each sentence's tokens, where each word or part of one starts, and which word."""
     tokenized = reader.tokenize([" ".join(words) for words in data.words])
     for words, tokens in zip(data.words, tokenized, strict=True):
         ends = np.cumsum([len(word) + 1 for word in words]) - 1

@@ -60,7 +60,7 @@ def train(
     progress: Progress | None = None,
     **settings: Any,
 ) -> TrainResult:
-    """Trains a masked language model and saves it in `out`. The same call resumes an unfinished run.
+    """Trains a masked language model and saves it in `out`. The same call resumes the run.
 
     Args:
       corpus: Text files, tables and folders.

@@ -127,7 +127,7 @@ def abstract_encoder(config: EncoderConfig, dtype: Dtype = jnp.float32) -> Encod
     """Returns an encoder whose weights are only shapes."""
 
     def build() -> Encoder:
-        # Shapes need no fresh keys, and tracing a stream of them is most of the time to load a model.
+        # Shapes need no fresh keys, and tracing a stream of them would slow every load.
         key = jax.random.key(0)
         one_key: Any = SimpleNamespace(params=lambda: key)
         return Encoder(config, dtype=dtype, rngs=one_key)

@@ -49,7 +49,7 @@ def rebuilt(
 
 
 def with_length(encoder: Encoder, length: int, method: Extension) -> Encoder:
-    """Returns an encoder for `length` tokens. Without a table, "interpolate" scales the positions."""
+    """Returns an encoder for `length` tokens. With no table, "interpolate" scales positions."""
     config = encoder.config
     if config.positions == "learned":
         table = weights(encoder)["embed/position_table"]
@@ -71,7 +71,7 @@ def with_head(
     pooler: Mapping[str, ArrayLike],
     rngs: nnx.Rngs,
 ) -> Encoder:
-    """Returns an encoder with a head for `task`, which keeps what the family would keep of the old."""
+    """Returns an encoder with a head for `task`, keeping of the old what transformers would."""
     old = encoder.config
     if (old.task, old.labels) == (task, labels):
         return encoder

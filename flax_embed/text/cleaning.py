@@ -60,6 +60,8 @@ def with_cleaning(tokenizer: Tokenizer, sample: Sequence[str]) -> Tokenizer:
     ]
     capital, small = tokenizer.encode(["Q", "q"])
     lower = [normalizers.Lowercase()] * (capital == [tokenizer.unk_id] != small)
-    steps = cleaning(keep=keep, spaces=tokenizer.kind == "bpe")
+    # ModernBERT has tokens for runs of spaces, which collapsing would turn into any one space.
+    runs = any(token.content.isspace() for token in backend.get_added_tokens_decoder().values())
+    steps = cleaning(keep=keep, spaces=tokenizer.kind == "bpe" and not runs)
     backend.normalizer = normalizers.Sequence([*steps, *lower, *own])
     return Tokenizer(backend, tokenizer.roles)

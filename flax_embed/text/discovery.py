@@ -37,7 +37,8 @@ def best_words(
     if count <= 0:
         return []
     savings = _spaced_savings(tokenizer, sample, min_frequency)
-    savings |= _chinese_savings(tokenizer, sample, count, min_frequency)
+    if tokenizer.kind != "unigram":  # There, the text after an added word costs a token more.
+        savings |= _chinese_savings(tokenizer, sample, count, min_frequency)
     return _top(savings, count)
 
 

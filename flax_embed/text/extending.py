@@ -48,14 +48,16 @@ def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> tuple[Tokenizer, di
     A word that is one token already, or that normalises to an earlier one, adds nothing. For
     byte-level BPE, " word" and "word" are two words.
     """
-    words, normalizer, fresh = list(words), tokenizer.backend.normalizer, {}
+    words, normalizer = list(words), tokenizer.backend.normalizer
+    fresh: dict[str, str] = {}
     for word, ids in zip(words, tokenizer.encode(words), strict=True):
         normalised = word if normalizer is None else normalizer.normalize_str(word)
         if not normalised.strip():
             raise InputError(f"{word!r} has no visible character, so it cannot be a token.")
         if any(word.strip() == tokenizer.token(index) for index in tokenizer.special_ids):
             raise InputError(f"{word!r} is a special token.")
-        if len(ids) > 1 or ids == [tokenizer.unk_id]:
+        known_piece = is_unspaced(word) and tokenizer.kind == "unigram" and tokenizer.id(word)
+        if (len(ids) > 1 or ids == [tokenizer.unk_id]) and not known_piece:
             fresh.setdefault(normalised, word)
 
     if not fresh:
@@ -67,7 +69,7 @@ def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> tuple[Tokenizer, di
     whole = [normalised for normalised, word in fresh.items() if looked_up(word)]
     description = json.loads(tokenizer.backend.to_str())
     added = _add_byte_level_words(description, whole, tokenizer.size) if whole else {}
-    backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+    backend: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
     matched = [_added_token(tokenizer, w, n) for n, w in fresh.items() if not looked_up(w)]
     backend.add_tokens(matched)
     added |= {backend.token_to_id(token.content): token.content for token in matched}
@@ -77,7 +79,7 @@ def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> tuple[Tokenizer, di
 
 
 def _added_token(tokenizer: Tokenizer, word: str, normalised: str) -> AddedToken:
-    """Unspaced words are matched in the raw text, since BERT's normaliser spaces their characters."""
+    """Unspaced words are matched in the raw text: BERT's normaliser spaces their characters."""
     if is_unspaced(word):
         return AddedToken(word, normalized=False, single_word=False)
     spaced = tokenizer.kind == "unigram"  # The space would otherwise be left as a token.

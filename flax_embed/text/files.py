@@ -49,7 +49,8 @@ def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     if webencodings.lookup(encoding) is None:
         raise InputError(f"`encoding={encoding!r}` is unknown. Try gbk, big5 or windows-1252.")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    number, unfinished = 1, []
+    number = 1
+    unfinished: list[str] = []
     with open_bytes(path) as file:
         blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
         try:
@@ -83,7 +84,7 @@ def read_records(path: Path, encoding: str = "utf-8") -> Iterator[tuple[int, Any
             try:
                 yield number, json.loads(line)
             except json.JSONDecodeError as error:
-                message = f"{path}, line {number}, is not a whole JSON record: {error.msg}."
+                message = f"{path}, line {number}, is not one whole JSON record: {error.msg}."
                 raise InputError(message) from None
 
 

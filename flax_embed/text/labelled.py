@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,13 +37,25 @@ class LabelledTexts:
                 label for label in self.labels if _NUMBER.fullmatch(label) and not label.isdigit()
             ]
             # Mostly fractions: `numbers` will then name the stray cell.
-            return "regression" if len(fractions) > len(self.labels) / 2 else "classification"
+            return "regression" if len(fractions) >= len(self.labels) / 2 else "classification"
         values = {float(label.replace(",", ".")) for label in self.labels}
         whole = all(value.is_integer() for value in values)
         return "classification" if whole and len(values) <= _MOST_CLASSES else "regression"
 
+    def classes(self) -> set[str]:
+        """Returns the labels' names. Two that look like one name typed two ways are an error."""
+        spellings: dict[str, str] = {}
+        for label, line in zip(self.labels, self.lines, strict=True):
+            folded = re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
+            if spellings.setdefault(folded, label) != label:
+                raise InputError(
+                    f"{self.path}, line {line}, has the label {label!r}, and an earlier line "
+                    f"{spellings[folded]!r}. Spell them alike, or clearly apart."
+                )
+        return set(spellings.values())
+
     def numbers(self) -> list[float]:
-        """Returns the labels as numbers. A comma is a decimal mark unless it may group thousands."""
+        """Returns the labels as numbers. A comma marks decimals unless it may group thousands."""
         for label, line in zip(self.labels, self.lines, strict=True):
             if not _NUMBER.fullmatch(label) or not math.isfinite(float(label.replace(",", "."))):
                 raise InputError(
@@ -81,10 +94,13 @@ def read_labelled(
         if not label or isinstance(cells["label"], list | dict):
             raise InputError(f"{path}, line {line}, needs one label, got {cells['label']!r}.")
         table.texts.append(_text(cells))
-        table.labels.append(label)
+        narrow = unicodedata.normalize("NFKC", label)
+        table.labels.append(narrow if _NUMBER.fullmatch(narrow) else label)
         table.lines.append(line)
     if not table.texts:
         raise InputError(f"{path} has no rows.")
+    if not any("".join(text) for text in table.texts):
+        raise InputError(f"{path} has no text in its text column.")
     return table
 
 

@@ -26,7 +26,7 @@ Row = tuple[int, dict[str, Any]]
 
 
 def read_table(path: Path, columns: Columns, encoding: str = "utf-8") -> Iterator[Row]:
-    """Yields each row's line number and its cells by role. A "pair" that is not named may be absent."""
+    """Yields each row's line number and its cells by role. An unnamed "pair" may be absent."""
     if suffix(path) == ".parquet":
         rows = _parquet(path, columns)
     elif suffix(path) in RECORD_SUFFIXES:
@@ -91,7 +91,7 @@ def _records(path: Path, columns: Columns, encoding: str) -> Iterator[Row]:
 
 
 def _parse(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         (line + "\n" for line in lines),
         delimiter=delimiter,
@@ -144,7 +144,7 @@ def _delimited(path: Path, columns: Columns, encoding: str) -> Iterator[Row]:
             return -1
 
     # Spreadsheets quote the cells of a tab-separated file and data sets do not, so that there a
-    # quote mark is text. Quotes count unless they would swallow or break rows that are whole without.
+    # quote mark is text. Quotes count unless they would merge or break rows.
     quoted = delimiter != "\t" or count(quoted=True) >= count(quoted=False)
     try:
         for number, cells in body(quoted):

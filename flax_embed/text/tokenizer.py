@@ -52,7 +52,9 @@ class Tokenizer:
                 raise InputError(
                     f"The tokenizer has no {role} such as {usual[0]}; encoders need one."
                 )
-        ids = {role: self.backend.token_to_id(token) for role, token in self.roles.items()}
+        ids: dict[str, Any] = {
+            role: self.backend.token_to_id(token) for role, token in self.roles.items()
+        }
         self.pad_id: int = ids["pad_token"]
         self.cls_id: int = ids["cls_token"]
         self.sep_id: int = ids["sep_token"]

@@ -102,7 +102,7 @@ def _parse_carefully(lines: list[bytes], path: Path, width: int, start: int) -> 
         try:
             row = np.array(cells, np.float32)
         except ValueError:
-            row = np.empty(0)
+            row = np.empty(0, np.float32)
         surplus = re.search(rb"\s-?\d*\.?\d+(e-?\d+)?$", word)
         if len(row) != width or not width or surplus or not np.isfinite(row).all():
             raise InputError(
@@ -134,7 +134,7 @@ def _binary(data: bytes, path: Path, count: int, width: int) -> Block:
 
 
 def write_word_vectors(path: Path, words: Sequence[str], table: np.ndarray) -> list[Path]:
-    """Writes `.npy`, word2vec text (`.txt`, `.vec`) or TensorFlow's projector's two `.tsv` files."""
+    """Writes `.npy`, word2vec text (`.txt`, `.vec`) or the projector's two `.tsv` files."""
     kind = path.suffix.lower()
     if kind not in (".npy", ".txt", ".vec", ".tsv"):
         raise InputError(f"{path} must end in .npy, .txt, .vec or .tsv.")

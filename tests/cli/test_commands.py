@@ -29,7 +29,8 @@ def command(monkeypatch, capsys):
 
 
 def test_help_and_import_do_not_start_jax():
-    script = "import sys, flax_embed.cli as c; c.app(['train', '--help'], standalone_mode=False); print('jax' in sys.modules)"
+    script = "import sys, flax_embed.cli as c;c.app(['train', '--help'], standalone_mode=False)"
+    script += "; print('jax' in sys.modules)"
     out = output_of("-c", script)
     assert "--mask-rate" in out
     assert out.endswith("False\n")
@@ -43,8 +44,8 @@ def test_train_prints_one_json_object_or_a_summary(command, corpus, tmp_path):
     assert "a document is a line" in err
     _, out, err = command("train", corpus, "--out", tmp_path)
     assert (
-        f"loss {result['valid_loss']:.2f}; guessing by frequency alone gives {result['unigram_loss']:.2f}"
-        in out
+        f"loss {result['valid_loss']:.2f}; guessing by frequency "
+        f"alone gives {result['unigram_loss']:.2f}" in out
     )
     assert "Resuming from step 6" in err
 

@@ -60,7 +60,7 @@ def test_tags_come_back_with_offsets_even_past_the_model_s_length(tmp_path):
         )
 
     (tmp_path / "a.conll").write_text(
-        "".join(tagged(line) + "\n" * (1 + i % 2) for i, line in enumerate(LINES))
+        "\n\n".join("today O\n. O\n" * (i % 7) + tagged(line) for i, line in enumerate(LINES))
     )
     assert (
         fe.finetune(BERT_TINY, tmp_path / "a.conll", tmp_path / "out", **FAST | {"eval_every": 40})[

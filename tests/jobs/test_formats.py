@@ -31,4 +31,4 @@ def test_a_checkpoint_s_names(run):
 def test_the_batch_of_a_step(tokenizer):
     text, _ = tokenized([np.arange(size) % 50 + 5 for size in (900, 7, 333)]).hold_out()
     batch = fe.training_batch(fe.PackedText(text, tokenizer, 32), 11, batch_size=4, rate=0.3)
-    assert hashlib.sha256(batch.rows.ids.tobytes()).hexdigest()[:12] == "PIN"
+    assert hashlib.sha256(batch.rows.ids.tobytes()).hexdigest()[:12] == "08db6994343f"

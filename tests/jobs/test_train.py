@@ -178,7 +178,8 @@ def test_layer_and_table_settings_reach_the_model_from_toml(corpus, tmp_path):
     (tmp_path / "a.toml").write_text(
         f'arch = "bert"\npositions = "alibi"\nsegments = "zeroed"\nembedding-norm = "plain"\n'
         f'freeze = "embedding$"\nword_vectors = "{tmp_path}/v.txt"\nrescale_vectors = false\n'
-        f'init = "frequency"\nlayer_decay = 0.9\noptimizer = "adamw"\nmicro_batches = 2\nsteps = 999\n'
+        f'init = "frequency"\nlayer_decay = 0.9\noptimizer = "adamw"\n'
+        f"micro_batches = 2\nsteps = 999\n"
     )
     assert fe.train(corpus, tmp_path / "run", config=tmp_path / "a.toml", **QUICK).steps == 6
     model = fe.load(tmp_path / "run")

@@ -60,11 +60,11 @@ def test_byte_level_words_strand_no_space_and_decode_exactly(term):
 def test_extending_twice_survives_saving_and_transformers_agrees(name, tmp_path):
     old = fe.Tokenizer.load(name)
     tokenizer = extended(
-        extended(with_cleaning(old, ["text"]), "zzqx", "区块链", "AI-driven"), "qqzv-x"
+        extended(with_cleaning(old, ["text"]), "zzqx", "区块猫", "AI-driven"), "qqzv-x"
     )
     tokenizer.save(tmp_path)
     text, plain = (
-        "an AI-driven zzqx 区块链 qqzv-x, ２０\u200b２７",
+        "an AI-driven zzqx 区块猫 qqzv-x, ２０\u200b２７",
         "An ordinary sentence, left alone.",
     )
     ids = tokenizer.encode([text])[0]

@@ -82,7 +82,7 @@ def test_parquet_pairs_and_named_columns(tmp_path):
 
 
 def test_decimal_commas_are_read_unless_ambiguous(tmp_path):
-    assert read(tmp_path, "a.csv", "text;score\na;3,8\nb;1,250\n").numbers() == [3.8, 1.25]
+    assert read(tmp_path, "a.csv", "text;score\na;３，８\nb;1,250\n").numbers() == [3.8, 1.25]
     with pytest.raises(fe.InputError, match=r"line 3.*decimals or thousands"):
         read(tmp_path, "a.csv", "text;score\na;3\nb;1,250\n").numbers()
 
@@ -104,6 +104,7 @@ def test_one_stray_cell_does_not_turn_scores_into_classes(tmp_path):
         ("a.csv", "text,text,label\na,b,1\n", "two columns"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "", "no header"),
+        ("a.csv", "text,label\n,1\n", "no text"),
         ("a.parquet", "text", "not a Parquet"),
         ("a.conll", "Paris B-LOC\nis\n", "line 2"),
     ],
@@ -111,6 +112,12 @@ def test_one_stray_cell_does_not_turn_scores_into_classes(tmp_path):
 def test_bad_tables_are_named_with_the_cause(tmp_path, name, content, message):
     with pytest.raises(fe.InputError, match=message):
         read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(("first", "second"), [("pos", "POS"), ("pos", "ｐｏｓ."), ("1", "1.0")])
+def test_one_label_typed_two_ways_is_refused(tmp_path, first, second):
+    with pytest.raises(fe.InputError, match=f"line 3, has the label '{second}'"):
+        read(tmp_path, "a.csv", f"text,label\na,{first}\nb,{second}\n").classes()
 
 
 def test_conll_with_spaces_extra_columns_and_markers(tmp_path):

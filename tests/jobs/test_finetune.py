@@ -69,7 +69,7 @@ def test_tags_come_back_with_offsets_even_past_the_model_s_length(tmp_path):
         == 1
     )
     model = fe.load(tmp_path / "out", max_length=20)
-    text = "Ｔhe   Owl-x  hoots in the wood today. The cow-x moos in the barn today."
+    text = "Thé   Owl-x  hoots in the wood today. The cow-x moos in the barn today."
     found, nothing = model.predict([text, ""])
     assert [(text[e["start"] : e["end"]], e["label"]) for e in found["entities"]] == [
         ("Owl-x  hoots", "ACT"),

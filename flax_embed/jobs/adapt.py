@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import optax
 
 from flax_embed import optim
 from flax_embed.data.cache import TokenizedText
@@ -15,7 +16,7 @@ from flax_embed.inference.comparing import fair_losses
 from flax_embed.inference.model import Model, load
 from flax_embed.jobs import masked_lm, starting
 from flax_embed.jobs.run_folder import RunFolder, claim
-from flax_embed.jobs.running import run
+from flax_embed.jobs.running import make_optimizer, run
 from flax_embed.jobs.settings import AdaptSettings
 from flax_embed.jobs.tokenizer import measure
 from flax_embed.model import surgery
@@ -65,7 +66,7 @@ def adapt(
         )
         original = load(model)
         original.for_task("masked_lm")
-        chosen: Any = _decide(folder.settings, original)
+        chosen: Any = masked_lm.for_trained_weights(folder.settings, original.config)
         before = measure(original.tokenizer, held_out)
 
         adapted = dataclasses.replace(original)
@@ -86,9 +87,17 @@ def adapt(
             )
             _check_long_documents(tokens[0], original, adapted)
             adapted.encoder = surgery.copied(adapted.encoder)  # Training reuses its arrays.
+            old_size, grown = (
+                original.tokenizer.size,
+                adapted.tokenizer.size > original.tokenizer.size,
+            )
+            first_new = dict.fromkeys(surgery.vocabulary_weights(adapted.encoder), old_size)
             course = dataclasses.replace(
                 masked_lm.course(chosen, adapted.tokenizer, *tokens, epochs=5),
-                wrap_optimizer=_staging(original, adapted, chosen),
+                optimizer=partial(_staged_optimizer, first_new),
+                decide=lambda settings, steps: settings.decide(
+                    new_rows_steps=min(100, steps // 5) if grown else 0
+                ),
             )
             plan, outcome = run(folder, chosen, adapted, course, progress)
             steps, resumed_from, tokens_per_second = (
@@ -117,15 +126,6 @@ def adapt(
         }
 
 
-def _decide(settings: AdaptSettings, model: Model) -> AdaptSettings:
-    adds = settings.new_tokens != 0 or settings.terms is not None
-    staged: Any = settings.decide(new_rows_steps=min(100, (settings.steps or 500) // 5) * adds)
-    # The table's warm-up begins when its old rows begin to move.
-    return masked_lm.for_trained_weights(
-        staged.decide(embedding_warmup=staged.new_rows_steps + 100), model.config
-    )
-
-
 def _grow_vocabulary(
     model: Model, corpus: Corpus, terms: dict[str, list[str]], settings: Any
 ) -> None:
@@ -141,19 +141,14 @@ def _grow_vocabulary(
     )
 
 
-def _staging(original: Model, adapted: Model, settings: Any) -> Any:
-    """New rows move at their own rate from the start, unslowed by the table's warm-up."""
-    first_new = dict.fromkeys(surgery.vocabulary_weights(adapted.encoder), original.tokenizer.size)
-    warmup = optim.embedding_warmup(
-        settings.embedding_warmup, settings.embedding_warmup_factor or 1
-    )
-    rates = {"embed/embedding": lambda count: settings.new_rows_rate / warmup(count)}
-    return partial(
-        optim.new_rows_first,
-        first_new=first_new,
-        steps=settings.new_rows_steps,
-        rates=dict.fromkeys(first_new, settings.new_rows_rate) | rates,
-    )
+def _staged_optimizer(first_new: dict[str, int], settings: Any) -> optax.GradientTransformation:
+    """The table's warm-up lasts from when its old rows begin to move, and spares the new ones."""
+    slowed = settings.new_rows_steps + settings.embedding_warmup
+    warmup = optim.embedding_warmup(slowed, settings.embedding_warmup_factor or 1)
+    rates = dict.fromkeys(first_new, settings.new_rows_rate)
+    rates["embed/embedding"] = lambda count: settings.new_rows_rate / warmup(count)
+    inner = make_optimizer(dataclasses.replace(settings, embedding_warmup=slowed))
+    return optim.new_rows_first(inner, first_new, settings.new_rows_steps, rates=rates)
 
 
 def _check_long_documents(text: TokenizedText, original: Model, adapted: Model) -> None:

@@ -26,26 +26,6 @@ from flax_embed.training.step import Trainer
 logger = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Course:
-    """What a job wants trained, and its defaults for how long."""
-
-    batch: Callable[[int], Batch]
-    evaluate: Callable[[Encoder], Record]
-    steps_per_epoch: float
-    default_steps: int
-    default_minutes: float | None = None
-    """Caps `default_steps`."""
-    decay_share: float = 0.4
-    evaluations: int = 10
-    best: str | None = None
-    finish: Callable[[Encoder], Encoder] = lambda encoder: encoder
-    """From the encoder in training to the one that is saved."""
-    wrap_optimizer: Callable[[optax.GradientTransformation], optax.GradientTransformation] = (
-        lambda x: x
-    )
-
-
 def trained_rate(config: EncoderConfig) -> float:
     """Returns the rate for trained weights: 3e-5 at `base`, and more for a smaller model."""
     return float(f"{3e-5 * (12 * 768 / (config.num_layers * config.features)) ** (2 / 3):.1g}")
@@ -76,6 +56,26 @@ def make_optimizer(settings: Any) -> optax.GradientTransformation:
     return optimizer
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Course:
+    """What a job wants trained, and its defaults for how long."""
+
+    batch: Callable[[int], Batch]
+    evaluate: Callable[[Encoder], Record]
+    steps_per_epoch: float
+    default_steps: int
+    default_minutes: float | None = None
+    """Caps `default_steps`."""
+    decay_share: float = 0.4
+    evaluations: int = 10
+    best: str | None = None
+    finish: Callable[[Encoder], Encoder] = lambda encoder: encoder
+    """From the encoder in training to the one that is saved."""
+    optimizer: Callable[[Any], optax.GradientTransformation] = make_optimizer
+    decide: Callable[[Any, int], Any] = lambda settings, steps: settings
+    """Decides those settings of the optimiser that depend on the number of steps."""
+
+
 def _steps(folder: RunFolder[Any], settings: RunSettings, course: Course, trainer: Trainer) -> int:
     earlier = folder.earlier
     if settings.steps is not None:
@@ -97,15 +97,18 @@ def run(
     """Trains `model` in place, or resumes its training, and records the run in `folder`."""
     settings = settings.decide(precision=fastest_precision())
     check_batch_size(make_mesh(), settings.batch_size, settings.micro_batches)
-    if folder.earlier and settings.steps is not None:
-        _check_not_shortened(folder, settings.steps)
-    trainer = Trainer(
-        model.encoder.in_precision(settings.precision),
-        course.wrap_optimizer(make_optimizer(settings)),
-        task_loss,
-        micro_batches=settings.micro_batches,
-        seed=settings.seed,
-    )
+
+    def make_trainer(encoder: Encoder, settings: Any) -> Trainer:
+        return Trainer(
+            encoder.in_precision(settings.precision),
+            course.optimizer(settings),
+            task_loss,
+            micro_batches=settings.micro_batches,
+            seed=settings.seed,
+        )
+
+    provisional = course.decide(settings, settings.steps or course.default_steps)
+    trainer = make_trainer(model.encoder, provisional)
     mesh = trainer.mesh
     logger.info(
         "Compiling for %d × %s, in %s",
@@ -114,6 +117,9 @@ def run(
         settings.precision,
     )
     steps = _steps(folder, settings, course, trainer)
+    settings = course.decide(settings, steps)
+    if settings != provisional:
+        trainer = make_trainer(trainer.model, settings)
     settings = settings.decide(
         steps=steps, warmup_steps=round(0.05 * steps), eval_every=-(-steps // course.evaluations)
     )

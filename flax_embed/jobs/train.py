@@ -24,7 +24,7 @@ from flax_embed.model.losses import task_loss
 from flax_embed.model.start import start_at_unigram
 from flax_embed.storage import PathLike
 from flax_embed.text.corpus import Corpus, Paths
-from flax_embed.text.extending import add_words, read_terms, term_forms
+from flax_embed.text.extending import read_terms, with_terms
 from flax_embed.text.files import check_file
 from flax_embed.text.tokenizer import Tokenizer
 from flax_embed.text.wordpiece import corpus_tokenizer
@@ -166,8 +166,7 @@ def _begin(
     else:
         logger.info("Learning a tokenizer")
         tokenizer = corpus_tokenizer(corpus, settings.vocab_size, lowercase=not settings.cased)
-    tokenizer, _ = add_words(tokenizer, [form for t in terms for form in term_forms(tokenizer, t)])
-    return None, tokenizer, _from_scratch(settings)
+    return None, with_terms(tokenizer, terms), _from_scratch(settings)
 
 
 def _from_scratch(settings: TrainSettings) -> TrainSettings:

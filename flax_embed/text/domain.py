@@ -11,7 +11,7 @@ from flax_embed.errors import InputError, check_choice, check_positive
 from flax_embed.options import TokenizerKind
 from flax_embed.text.cleaning import cleaning
 from flax_embed.text.discovery import best_words
-from flax_embed.text.extending import HAN, add_words, term_forms
+from flax_embed.text.extending import HAN, add_words, with_terms
 from flax_embed.text.tokenizer import BERT_SPECIAL_TOKENS, Tokenizer, with_bert_template
 from flax_embed.text.wordpiece import default_size, sample_passages, train_wordpiece
 
@@ -72,9 +72,7 @@ def train_tokenizer(
             vocab_size - len(terms) - math.floor(share * max(vocab_size - len(terms) - alphabet, 0))
         )
         tokenizer = train_wordpiece(sample, room, lowercase=lowercase, min_frequency=min_frequency)
-    tokenizer, _ = add_words(
-        tokenizer, [form for term in terms for form in term_forms(tokenizer, term)]
-    )
+    tokenizer = with_terms(tokenizer, terms)
     if kind == "bpe" or not chinese:
         return tokenizer
     return add_words(

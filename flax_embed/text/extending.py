@@ -126,6 +126,11 @@ def term_forms(tokenizer: Tokenizer, term: str) -> list[str]:
     return list(dict.fromkeys([in_running_text(tokenizer, term.strip()), term.strip()]))
 
 
+def with_terms(tokenizer: Tokenizer, terms: Iterable[str]) -> Tokenizer:
+    """Returns a tokenizer in which each term is one token wherever it stands."""
+    return add_words(tokenizer, [form for term in terms for form in term_forms(tokenizer, term)])[0]
+
+
 def forced_splits(tokenizer: Tokenizer) -> dict[int, list[int]]:
     """Returns the pieces that some known words would get if the vocabulary lacked them."""
     words = {i: w for i, w in enumerate(tokenizer.words()) if w and len(w) > 5 and w.isalpha()}

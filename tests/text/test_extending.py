@@ -7,7 +7,7 @@ import flax_embed as fe
 from flax_embed.text.cleaning import with_cleaning
 from flax_embed.text.discovery import best_words, unknown_characters
 from flax_embed.text.domain import train_tokenizer
-from flax_embed.text.extending import add_words, forced_splits, read_terms, term_forms
+from flax_embed.text.extending import add_words, forced_splits, read_terms, with_terms
 from support import story
 
 BERT, CHINESE = "google-bert/bert-base-uncased", "google-bert/bert-base-chinese"
@@ -20,7 +20,7 @@ ROBERTA, XLMR, MODERN = (
 
 def extended(tokenizer, *terms):
     tokenizer = fe.Tokenizer.load(tokenizer) if isinstance(tokenizer, str) else tokenizer
-    return add_words(tokenizer, [form for term in terms for form in term_forms(tokenizer, term)])[0]
+    return with_terms(tokenizer, terms)
 
 
 def pieces(tokenizer, text):

@@ -72,7 +72,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return f"{value:,}" if isinstance(value, int) else inert(value)
+    return f"{value:,}" if type(value) is int else inert(value)
 
 
 @contextmanager

@@ -103,9 +103,7 @@ def refit(model: Model, settings: Any) -> None:
     encoder, changes = model.encoder, config_changes(settings)
     length = changes.pop("max_length")
     if length > encoder.config.max_length:
-        method: Any = settings.extend or (
-            "tile" if encoder.config.positions == "learned" else "interpolate"
-        )
+        method = settings.extend or "interpolate"
         logger.info("Extending %d positions to %d: %s", encoder.config.max_length, length, method)
         encoder = surgery.with_length(encoder, length, method)
         if model.sentence is not None:

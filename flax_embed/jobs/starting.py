@@ -98,7 +98,7 @@ def push_frequent_rows(model: Model, counts: np.ndarray, strength: float) -> Non
     table[...] = tables.push_from_centre(table[...], strength, rows=frequent)
 
 
-def refit(model: Model, settings: Any) -> None:
+def refit(model: Model, settings: RunSettings) -> None:
     """Gives a trained model the length, dropout and other changes that the settings ask for."""
     encoder, changes = model.encoder, config_changes(settings)
     length = changes.pop("max_length")

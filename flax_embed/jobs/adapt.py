@@ -87,10 +87,8 @@ def adapt(
             )
             _check_long_documents(tokens[0], original, adapted)
             adapted.encoder = surgery.copied(adapted.encoder)  # Training reuses its arrays.
-            old_size, grown = (
-                original.tokenizer.size,
-                adapted.tokenizer.size > original.tokenizer.size,
-            )
+            old_size = original.tokenizer.size
+            grown = adapted.tokenizer.size > old_size
             first_new = dict.fromkeys(surgery.vocabulary_weights(adapted.encoder), old_size)
             course = dataclasses.replace(
                 masked_lm.course(chosen, adapted.tokenizer, *tokens, epochs=5),

@@ -18,7 +18,7 @@ from flax_embed.inference.model import Model, load
 from flax_embed.inference.texts import Reader
 from flax_embed.jobs import starting, supervised
 from flax_embed.jobs.run_folder import RunFolder, claim
-from flax_embed.jobs.running import Course, run, trained_rate, whole_batch
+from flax_embed.jobs.running import Course, gentle_optimizer, run, whole_batch
 from flax_embed.jobs.settings import FinetuneSettings
 from flax_embed.model import surgery
 from flax_embed.storage import PathLike
@@ -74,10 +74,7 @@ def finetune(
         chosen: Any = folder.settings.decide(
             task=task,
             max_length=min(tuned.max_length, _LONGEST_DEFAULT),
-            optimizer="adamw",
-            learning_rate=trained_rate(tuned.config) * (2 if task == "tagging" else 1),
-            embedding_rate=1.0,
-            embedding_warmup=100,
+            **gentle_optimizer(tuned.config, rate_factor=2 if task == "tagging" else 1),
         )
         starting.refit(tuned, chosen)
         rngs = nnx.Rngs(chosen.seed)
@@ -86,9 +83,8 @@ def finetune(
         )
         tuned.sentence = None
         if isinstance(held_out, LabelledTexts):
-            supervised.answers(
-                held_out, tuned.config
-            )  # A label that training lacks is refused now.
+            # A label that training lacks is refused now.
+            supervised.answers(held_out, tuned.config)
         chosen, course = _course(tuned, chosen, data, held_out)
         plan, outcome = run(folder, chosen, tuned, course, progress)
         return {

@@ -14,7 +14,7 @@ from flax_embed.data.packing import PackedText
 from flax_embed.errors import InputError
 from flax_embed.hardware import tokens_per_batch
 from flax_embed.inference.scoring import score_tokens
-from flax_embed.jobs.running import Course, trained_rate, whole_batch
+from flax_embed.jobs.running import Course, gentle_optimizer, whole_batch
 from flax_embed.jobs.settings import MaskedLMSettings
 from flax_embed.model.config import EncoderConfig
 from flax_embed.streams import chunked
@@ -78,10 +78,7 @@ def for_trained_weights(settings: Settings, config: EncoderConfig) -> Settings:
         settings.decide(
             max_length=min(config.max_length, default_length()),
             mask_rate=0.15,
-            optimizer="adamw",
-            learning_rate=trained_rate(config),
-            embedding_rate=1.0,
-            embedding_warmup=100,
+            **gentle_optimizer(config),
         )
     )
 

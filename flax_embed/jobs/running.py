@@ -26,9 +26,15 @@ from flax_embed.training.step import Trainer
 logger = logging.getLogger(__name__)
 
 
-def trained_rate(config: EncoderConfig) -> float:
-    """Returns the rate for trained weights: 3e-5 at `base`, and more for a smaller model."""
-    return float(f"{3e-5 * (12 * 768 / (config.num_layers * config.features)) ** (2 / 3):.1g}")
+def gentle_optimizer(config: EncoderConfig, *, rate_factor: float = 1) -> dict[str, Any]:
+    """Returns the defaults for trained weights. The rate is 3e-5 at `base`, and more below it."""
+    rate = float(f"{3e-5 * (12 * 768 / (config.num_layers * config.features)) ** (2 / 3):.1g}")
+    return {
+        "optimizer": "adamw",
+        "learning_rate": rate * rate_factor,
+        "embedding_rate": 1.0,
+        "embedding_warmup": 100,
+    }
 
 
 def whole_batch(rows: int, settings: RunSettings) -> int:

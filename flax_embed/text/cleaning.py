@@ -45,10 +45,11 @@ def with_cleaning(tokenizer: Tokenizer, sample: Sequence[str]) -> Tokenizer:
     Punctuation that is common in `sample` and has a token of its own, such as "，", keeps its
     width. A vocabulary with no capitals that does not lower its text is made to.
     """
-    backend = tokenizer.backend.from_str(tokenizer.backend.to_str())
-    own = [] if backend.normalizer is None else [backend.normalizer]
-    if _INVISIBLE.replace("\\", "\\\\") in backend.to_str():  # It has been cleaned before.
+    description = tokenizer.backend.to_str()
+    if _INVISIBLE.replace("\\", "\\\\") in description:  # It has been cleaned before.
         return tokenizer
+    backend = tokenizer.backend.from_str(description)
+    own = [] if backend.normalizer is None else [backend.normalizer]
     counts = count_characters(sample)
     keep = [
         character

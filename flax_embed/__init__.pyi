@@ -1,5 +1,6 @@
 from . import init as init
 from . import linen as linen
+from . import monitors as monitors
 from . import ops as ops
 from . import optim as optim
 from . import positions as positions
@@ -19,6 +20,8 @@ from .inference.model import Model as Model
 from .inference.model import load as load
 from .inference.scoring import score_tokens as score_tokens
 from .jobs.adapt import adapt as adapt
+from .jobs.doctor import doctor as doctor
+from .jobs.doctor import inspect as inspect
 from .jobs.evaluate import evaluate as evaluate
 from .jobs.finetune import finetune as finetune
 from .jobs.tokenizer import learn_tokenizer as learn_tokenizer

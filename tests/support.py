@@ -18,7 +18,14 @@ from flax_embed.text.tokenizer import BERT_SPECIAL_TOKENS, wordpiece_backend
 
 ROOT = Path(__file__).parent.parent
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
-QUICK = {"steps": 6, "max_length": 32, "batch_size": 8, "precision": "float32", "log_every": 1}
+QUICK = {
+    "steps": 6,
+    "max_length": 32,
+    "batch_size": 8,
+    "precision": "float32",
+    "log_every": 1,
+    "report": False,
+}
 SOUNDS = {
     "cat": "purrs",
     "dog": "barks",
@@ -76,9 +83,12 @@ def batch_of(rows, length):
 
 
 def flags(settings):
-    return [
-        word for name, value in settings.items() for word in ("--" + name.replace("_", "-"), value)
-    ]
+    def words(name, value):
+        return (
+            [f"--{'' if value else 'no-'}{name}"] if type(value) is bool else [f"--{name}", value]
+        )
+
+    return [word for k, v in settings.items() for word in words(k.replace("_", "-"), v)]
 
 
 def launch(*arguments, devices=1, **options):
@@ -97,3 +107,8 @@ def output_of(*arguments, **options):
 
 def files_in(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def faults(result):
+    """A doctor's warnings and errors, by check."""
+    return {f["check"]: f for f in reversed(result["findings"]) if f["severity"] != "info"}

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from flax_embed.cli import adapting, training, using
+from flax_embed.cli import adapting, diagnosing, training, using
 from flax_embed.errors import InputError
 
 app = typer.Typer(
@@ -27,6 +27,8 @@ for command in (
     using.fill,
     using.encode,
     using.predict,
+    diagnosing.doctor,
+    diagnosing.inspect,
     using.vectors,
 ):
     app.command()(command)

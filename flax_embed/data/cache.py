@@ -42,6 +42,11 @@ class TokenizedText:
         """The number of tokens in all documents."""
         return int(self.counts.sum())
 
+    def length_percentiles(self) -> dict[str, int]:
+        """Returns the documents' lengths with their special tokens: p50, p90, p99 and max."""
+        lengths = np.percentile(self.ends - self.starts + 2, [50, 90, 99, 100], method="higher")
+        return dict(zip(("p50", "p90", "p99", "max"), lengths.tolist(), strict=True))
+
     def hold_out(self, share: float = 0.05) -> tuple[Self, Self]:
         """Splits into training text and a held-out `share`, of at most 100,000 tokens.
 
@@ -73,8 +78,13 @@ class TokenizedText:
         )
 
 
-def tokenize(corpus: Corpus, tokenizer: Tokenizer, *, words: bool = False) -> TokenizedText:
-    """Returns the corpus's ids, from the cache if it has them. `words` also records word starts."""
+def tokenize(
+    corpus: Corpus, tokenizer: Tokenizer, *, words: bool = False, allow_unknown: bool = False
+) -> TokenizedText:
+    """Returns the corpus's ids, from the cache if it has them. `words` also records word starts.
+
+    A corpus of nothing but unknown tokens is refused, unless `allow_unknown`.
+    """
     key = f"{_LAYOUT} {corpus.digest} {tokenizer.digest} {words}"
     folder = cache_folder("tokens") / hashlib.sha256(key.encode()).hexdigest()[:32]
     dtype = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
@@ -83,13 +93,16 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, *, words: bool = False) -> To
             with replacing(folder) as scratch:
                 scratch.mkdir()
                 _write(scratch, corpus, tokenizer, dtype, words)
+    counts = np.fromfile(folder / "counts", "<i8")
+    if not (counts if allow_unknown else counts[tokenizer.ordinary_ids]).any():
+        raise InputError(f"{corpus.name} holds no text that the tokenizer knows.")
     ids = np.asarray(np.memmap(folder / "ids", dtype, "r"))
     bounds = np.unique(np.r_[np.fromfile(folder / "starts", "<i8"), len(ids)])  # None is empty.
     return TokenizedText(
         ids,
         bounds[:-1],
         bounds[1:],
-        np.fromfile(folder / "counts", "<i8"),
+        counts,
         np.asarray(np.memmap(folder / "words", bool, "r")) if words else None,
         tuple(json.loads((folder / "units.json").read_text())),
     )
@@ -119,7 +132,5 @@ def _write(
             start_file.write((starts + counts.sum()).tobytes())
             word_file.write(flags)
             counts += np.bincount(ids, minlength=len(counts))
-    if not counts[tokenizer.ordinary_ids].any():
-        raise InputError(f"{corpus.name} holds no text that the tokenizer knows.")
     (folder / "counts").write_bytes(counts.tobytes())
     (folder / "units.json").write_text(json.dumps(sorted(set(corpus.units))))

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -32,7 +32,24 @@ class Stored(NamedTuple):
 
 
 def read_folder(source: PathLike) -> Stored:
-    """Reads a folder or a Hugging Face name."""
+    """Reads a folder or a Hugging Face name, and refuses a tokenizer that is not the weights'."""
+    stored, settings = read_unchecked(source)
+    tokens, rows = stored.tokenizer.size, stored.encoder.config.vocab_size
+    if tokens > rows:
+        raise InputError(
+            f"Cannot load {source}. Its tokenizer has {tokens:,} tokens, its table {rows:,}."
+        )
+    fingerprint = settings.get("flax_embed", {}).get("tokenizer")
+    if fingerprint and not stored.tokenizer.extends(fingerprint):
+        raise InputError(
+            f"Cannot load {source}. Its vocabulary is not the one that the weights belong to. "
+            "Put that one back or, if you meant the change, delete `flax_embed` from config.json."
+        )
+    return stored
+
+
+def read_unchecked(source: PathLike) -> tuple[Stored, dict[str, Any]]:
+    """Returns a model whose tokenizer may not fit it, and its config.json."""
     folder = locate(source)
     try:
         if not (folder / "config.json").exists():
@@ -44,12 +61,8 @@ def read_folder(source: PathLike) -> Stored:
         encoder, pooler = weights.from_tensors(
             config, weights.read_tensors(folder), own_type=own_type
         )
-        tokenizer = Tokenizer.load(folder)
-        if tokenizer.size > config.vocab_size:
-            raise InputError(
-                f"Its tokenizer has {tokenizer.size:,} tokens, its table {config.vocab_size:,}."
-            )
-        return Stored(encoder, tokenizer, SentenceRules.read(folder, config.max_length), pooler)
+        sentence = SentenceRules.read(folder, config.max_length)
+        return Stored(encoder, Tokenizer.load(folder), sentence, pooler), settings
     except InputError as error:
         raise InputError(f"Cannot load {source}. {error}") from None
 

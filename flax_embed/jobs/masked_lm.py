@@ -17,6 +17,7 @@ from flax_embed.inference.scoring import score_tokens
 from flax_embed.jobs.running import Course, gentle_optimizer, whole_batch
 from flax_embed.jobs.settings import MaskedLMSettings
 from flax_embed.model.config import EncoderConfig
+from flax_embed.model.encoder import Encoder
 from flax_embed.streams import chunked
 from flax_embed.text.corpus import Corpus, Paths
 from flax_embed.text.tokenizer import Tokenizer
@@ -98,6 +99,15 @@ def course(
     sample = next(chunked(spread, lambda example: len(example.ids), _SAMPLE_TOKENS), [])
     if not sample:
         raise InputError("The held-out text has no token that the tokenizer knows.")
+
+    def evaluate(encoder: Encoder) -> dict[str, float]:
+        scores = score_tokens(encoder, sample)
+        return {
+            "valid_sample_loss": scores.summary()["loss"],
+            "valid_sample_targets": scores.summary()["targets"],
+            "valid_sample_unigram_loss": scores.unigram_loss(text.counts),
+        }
+
     return Course(
         batch=partial(
             training_batch,
@@ -106,9 +116,8 @@ def course(
             rate=settings.mask_rate,
             seed=settings.seed,
         ),
-        evaluate=lambda encoder: {
-            "valid_sample_loss": score_tokens(encoder, sample).summary()["loss"]
-        },
+        evaluate=evaluate,
+        counts=text.counts,
         steps_per_epoch=len(packed) / settings.batch_size,
         default_steps=math.ceil(epochs * len(packed) / settings.batch_size),
         default_minutes=_DEFAULT_MINUTES,

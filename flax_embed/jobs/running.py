@@ -5,22 +5,27 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import optax
 
 from flax_embed import optim
 from flax_embed.data.batch import Batch
+from flax_embed.diagnose.findings import worst_first
+from flax_embed.diagnose.watch import Watch
 from flax_embed.errors import InputError
 from flax_embed.hardware import fastest_precision
 from flax_embed.inference.model import Model
+from flax_embed.jobs.doctor import Patient
 from flax_embed.jobs.run_folder import RunFolder
 from flax_embed.jobs.settings import RunSettings
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
 from flax_embed.model.losses import task_loss
+from flax_embed.model.probe import probe
 from flax_embed.training.checkpoints import Checkpoints
 from flax_embed.training.loop import Outcome, Plan, Progress, fit, seconds_per_step
 from flax_embed.training.mesh import check_batch_size, make_mesh
-from flax_embed.training.metrics import Record
+from flax_embed.training.metrics import Record, read_metrics
 from flax_embed.training.step import Trainer
 
 logger = logging.getLogger(__name__)
@@ -75,6 +80,8 @@ class Course:
     decay_share: float = 0.4
     evaluations: int = 10
     best: str | None = None
+    counts: np.ndarray | None = None
+    """Of each token in the training text, for the report."""
     finish: Callable[[Encoder], Encoder] = lambda encoder: encoder
     """From the encoder in training to the one that is saved."""
     optimizer: Callable[[Any], optax.GradientTransformation] = make_optimizer
@@ -111,6 +118,7 @@ def run(
             task_loss,
             micro_batches=settings.micro_batches,
             seed=settings.seed,
+            probe=probe,
         )
 
     provisional = course.decide(settings, settings.steps or course.default_steps)
@@ -148,11 +156,34 @@ def run(
     if not (folder.path / "tokenizer.json").exists():
         model.tokenizer.save(folder.path)
     outcome = fit(
-        trainer, course.batch, plan, folder.path, evaluate=course.evaluate, progress=progress
+        trainer,
+        course.batch,
+        plan,
+        folder.path,
+        evaluate=course.evaluate,
+        progress=_watching(progress),
     )
     model.encoder = course.finish(trainer.model).in_precision("float32")
     model.save(folder.path)
+    if settings.report:
+        patient = Patient.of(model)
+        patient.title, patient.records = folder.path.name, read_metrics(folder.path)
+        findings = worst_first(patient.examine())
+        patient.write_report(folder.path / "report.html", findings, course.counts, map_points=500)
     return plan, outcome
+
+
+def _watching(progress: Progress | None) -> Progress:
+    """Adds warnings about the run's health to a `progress` callback."""
+    watch = Watch()
+
+    def tell(record: Record, steps: int) -> None:
+        for finding in watch.see(record):
+            logger.warning("%s %s", finding.message, finding.fix)
+        if progress is not None:
+            progress(record, steps)
+
+    return tell
 
 
 def _check_not_shortened(folder: RunFolder[Any], steps: int) -> None:

@@ -91,6 +91,7 @@ class RunSettings:
     )
     eval_every: int | None = setting("Steps between held-out scores.", least=1, free=True)
     log_every: int = setting("Steps between lines of metrics.jsonl.", 10, least=1, free=True)
+    report: bool = setting("Write report.html at the end.", True, free=True)
 
     encoding: str = setting("Of files that have no byte-order mark.", "utf-8", free=True)
     text_column: str | None = setting("The column or JSON key that holds the text.")

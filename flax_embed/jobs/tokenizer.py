@@ -4,8 +4,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from flax_embed.data.cache import tokenize
 from flax_embed.errors import InputError
 from flax_embed.options import Documents, TokenizerKind
@@ -23,13 +21,12 @@ def measure(tokenizer: Tokenizer, corpus: Corpus) -> dict[str, Any]:
     text = tokenize(corpus, tokenizer)
     words = sum(len(_WORD.findall(passage)) for passage, _ in corpus.passages())
     unknown = 0 if tokenizer.unk_id is None else int(text.counts[tokenizer.unk_id])
-    lengths = np.percentile(text.ends - text.starts + 2, [50, 90, 99, 100], method="higher")
     return {
         "vocab_size": tokenizer.size,
         "tokens": text.num_tokens,
         "tokens_per_word": text.num_tokens / words,
         "unknown_rate": unknown / text.num_tokens,
-        "document_lengths": dict(zip(("p50", "p90", "p99", "max"), lengths.tolist(), strict=True)),
+        "document_lengths": text.length_percentiles(),
     }
 
 

@@ -48,7 +48,7 @@ class Corpus:
         given = [Path(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
         if not given:
             raise InputError("The corpus needs at least one file or folder.")
-        self.name = ", ".join(map(str, given))
+        self.paths, self.name = given, ", ".join(map(str, given))
         self.files = [file for path in given for file in _files(path)]
         self.documents, self.text_column, self.encoding = documents, text_column, encoding
 
@@ -86,6 +86,16 @@ class Corpus:
                     yield passage, opens and index == 0
         if empty:
             raise InputError(f"{self.name} holds no text.")
+
+    def numbered_lines(self) -> Iterator[tuple[Path, int, str]]:
+        """Yields each line or record that holds text, with its file and line number."""
+        for path in self.files:
+            if suffix(path) in TABLE_SUFFIXES:
+                rows = read_table(path, {"text": self.text_column}, self.encoding)
+                yield from ((path, number, cells["text"]) for number, cells in rows)
+            else:
+                lines = enumerate(map(str.strip, read_lines(path, self.encoding)), 1)
+                yield from ((path, number, text) for number, text in lines if text)
 
     def split(self) -> tuple["Corpus", "Corpus"]:
         """Returns a training part and a held-out twentieth, of about 400,000 characters at most."""

@@ -36,7 +36,7 @@ def best_words(
     """Returns up to `count` words, by the tokens that each would save, and then alphabetically."""
     if count <= 0:
         return []
-    savings = _spaced_savings(tokenizer, sample, min_frequency)
+    savings = word_savings(tokenizer, sample, min_frequency)
     if tokenizer.kind != "unigram":  # There, the text after an added word costs a token more.
         savings |= _chinese_savings(tokenizer, sample, count, min_frequency)
     return _top(savings, count)
@@ -46,9 +46,8 @@ def _top(savings: dict[str, int], count: int) -> list[str]:
     return sorted((w for w in savings if savings[w] > 0), key=lambda w: (-savings[w], w))[:count]
 
 
-def _spaced_savings(
-    tokenizer: Tokenizer, sample: Sequence[str], min_frequency: int
-) -> dict[str, int]:
+def word_savings(tokenizer: Tokenizer, sample: Sequence[str], min_frequency: int) -> dict[str, int]:
+    """Returns how many tokens each frequent spaced word would save, were it one token."""
     normalizer, counts = tokenizer.backend.normalizer, Counter[str]()
     for word, count in Counter(itertools.chain.from_iterable(map(_WORD.findall, sample))).items():
         word = word if tokenizer.kind == "bpe" else word.lstrip()

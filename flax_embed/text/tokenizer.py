@@ -110,6 +110,13 @@ class Tokenizer:
         """Returns the vocabulary's spelling of an id."""
         return self.backend.id_to_token(index) or ""
 
+    def readable(self, index: int) -> str:
+        """Spells an id for a reader: byte-level pieces as their text, and spaces as ␣."""
+        text = self.decode([index]) if self.kind == "bpe" else self.token(index)
+        if "\ufffd" in text:  # Part of a character.
+            return self.token(index)
+        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text).replace(" ", "␣")
+
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the text of `ids`, special tokens included."""
         return self.backend.decode([int(i) for i in ids], skip_special_tokens=False)
@@ -117,8 +124,23 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of which token has which id."""
-        tokens = json.dumps([self.token(index) for index in range(self.size)])
-        return hashlib.sha256(tokens.encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps(self._tokens).encode()).hexdigest()[:16]
+
+    @cached_property
+    def _tokens(self) -> list[str]:
+        return [self.token(index) for index in range(self.size)]
+
+    def extends(self, fingerprint: str) -> bool:
+        """Whether this is the vocabulary with that fingerprint, perhaps with added tokens."""
+        own = self.backend.get_vocab_size(with_added_tokens=False)
+        running = hashlib.sha256(json.dumps(self._tokens[:own]).removesuffix("]").encode())
+        for token in [*self._tokens[own:], ""]:
+            closed = running.copy()
+            closed.update(b"]")
+            if closed.hexdigest().startswith(fingerprint):
+                return True
+            running.update(f", {json.dumps(token)}".encode())
+        return False
 
     @cached_property
     def digest(self) -> str:

@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +111,15 @@ class _Meter:
         self.origin = time.perf_counter() - seconds_before
         self.started: float | None = None
         self.tokens = self.skipped = 0
-        self.tokens_per_second = 0.0
+        self.tokens_per_second = self.waited = 0.0
+
+    def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Passes batches on, and adds up the time that the loop spends waiting for them."""
+        asked = time.perf_counter()
+        for batch in batches:
+            self.waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
 
     def add(self, metrics: StepMetrics, batch: Batch) -> None:
         self.pending.append(metrics)
@@ -121,9 +129,12 @@ class _Meter:
         else:
             self.tokens += int(np.count_nonzero(batch.rows.documents))
 
-    def record(self, step: int) -> Record:
-        loss_sums, counts, norms = np.array(jax.device_get(self.pending), np.float64).T
-        self.pending.clear()
+    def record(self, step: int, *, monitored: bool) -> Record:
+        sums, seen = jax.device_get(
+            ([metrics[:3] for metrics in self.pending], self.pending[-1].monitors)
+        )
+        loss_sums, counts, norms = np.array(sums, np.float64).T
+        waited, self.waited, self.pending = self.waited, 0, []
         finite = np.isfinite(norms)
         for good in finite:
             self.skipped = 0 if good else self.skipped + 1
@@ -141,6 +152,8 @@ class _Meter:
             "skipped_steps": int((~finite).sum()),
             "tokens_per_second": self.tokens_per_second,
             "seconds": now - self.origin,
+            "data_wait_seconds": waited,
+            **{name: float(value) for name, value in seen.items() if monitored},
         }
 
 
@@ -163,7 +176,7 @@ def fit(
     start = int(trainer.state.step)
     if start:
         logger.info("Resuming from step %d of %d", start, plan.steps)
-    log = MetricsLog(folder / "metrics.jsonl", start)
+    log = MetricsLog(folder, start)
     last = log.records[-1] if log.records else {}
     schedule = warmup_stable_decay(
         1, plan.steps, warmup_steps=plan.warmup_steps, decay_steps=plan.decay_steps
@@ -174,12 +187,14 @@ def fit(
     def best_step() -> int | None:
         return log.best_step(plan.best) if plan.best else None
 
-    with _stop_requests() as stop:
+    with _stop_requests() as stop, closing(log):
         try:
-            for step, rows in enumerate(prefetched(batch, range(start, plan.steps)), start + 1):
-                meter.add(trainer.step(rows, rates[step - 1]), rows)
-                stopping = stop.is_set()
+            batches = meter.timed(prefetched(batch, range(start, plan.steps)))
+            for step, rows in enumerate(batches, start + 1):
                 evaluating = step % plan.eval_every == 0 or step == plan.steps
+                monitored = evaluating or step % plan.log_every == 0
+                meter.add(trainer.step(rows, rates[step - 1], monitor=monitored), rows)
+                stopping = stop.is_set()
                 saving = (
                     stopping
                     or step in (plan.decay_start, plan.steps)
@@ -189,9 +204,9 @@ def fit(
                         else time.monotonic() - saved_at > _SAVE_SECONDS
                     )
                 )
-                if not (saving or evaluating or step % plan.log_every == 0):
+                if not (saving or monitored):
                     continue
-                record = meter.record(step)
+                record = meter.record(step, monitored=monitored)
                 record["learning_rate"] = plan.learning_rate * float(rates[step - 1])
                 log.add(record | (evaluate(trainer.model) if evaluating else {}))
                 if saving or (evaluating and step == best_step()):

@@ -12,11 +12,14 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from flax_embed import monitors
 from flax_embed.optim import mean_gradient
 from flax_embed.training.mesh import check_batch_size, make_mesh, sharding
 
 Objective = Callable[[Any, Any, nnx.Rngs], tuple[Array, Array]]
 """From a model, a batch and dropout's `rngs` to a loss sum and the count it is summed over."""
+Probe = Callable[[Any, Any], monitors.Monitors]
+"""From a model and a batch to statistics that only a forward pass gives."""
 
 
 class TrainState(NamedTuple):
@@ -34,6 +37,8 @@ class StepMetrics(NamedTuple):
     loss_sum: Array
     targets: Array
     gradient_norm: Array
+    monitors: monitors.Monitors
+    """All zero unless the step was asked for them."""
 
 
 def initial_state(
@@ -48,10 +53,12 @@ def train_step(
     micro_batches: PyTree,
     key: PRNGKeyArray,
     rate: Array,
+    monitor: Array,
     *,
     graphdef: nnx.GraphDef,
     objective: Objective,
     optimizer: optax.GradientTransformation,
+    probe: Probe | None,
 ) -> tuple[TrainState, StepMetrics]:
     """Makes one update, scaled by `rate`. A gradient that is not finite changes nothing."""
 
@@ -68,10 +75,25 @@ def train_step(
         updates, moments = optimizer.update(gradient, state.optimizer, state.params)
         return optax.apply_updates(state.params, optax.tree.scale(rate, updates)), moments
 
+    def observe() -> monitors.Monitors:
+        seen = monitors.tables(before, gradient, params)
+        if probe is None:
+            return seen
+        first = jax.tree.map(lambda x: x[0], micro_batches)
+        return seen | probe(nnx.merge(graphdef, params, state.frozen), first)
+
+    before = monitors.sample_rows(state.params)
     params, moments = jax.lax.cond(
         jnp.isfinite(norm), update, lambda: (state.params, state.optimizer)
     )
-    return TrainState(params, state.frozen, moments, state.step + 1), StepMetrics(*sums, norm)
+    metrics = StepMetrics(*sums, norm, _only_if(monitor, observe))
+    return TrainState(params, state.frozen, moments, state.step + 1), metrics
+
+
+def _only_if(wanted: Array, compute: Callable[[], PyTree]) -> PyTree:
+    """Returns `compute()`, or else zeros at no cost."""
+    once = jax.jit(compute)  # Traced once for both uses.
+    return jax.lax.cond(wanted, once, lambda: optax.tree.zeros_like(once.eval_shape()))
 
 
 def _compiled_step(
@@ -79,8 +101,11 @@ def _compiled_step(
     graphdef: nnx.GraphDef,
     objective: Objective,
     optimizer: optax.GradientTransformation,
+    probe: Probe | None = None,
 ) -> Any:
-    step = partial(train_step, graphdef=graphdef, objective=objective, optimizer=optimizer)
+    step = partial(
+        train_step, graphdef=graphdef, objective=objective, optimizer=optimizer, probe=probe
+    )
     return jax.jit(step, donate_argnums=0, out_shardings=sharding(mesh))
 
 
@@ -106,6 +131,7 @@ class Trainer:
       micro_batches: Splits each batch into this many passes, to save memory.
       seed: Of dropout.
       mesh: By default every device.
+      probe: See `Probe`. Its results join the monitors.
     """
 
     def __init__(
@@ -117,6 +143,7 @@ class Trainer:
         micro_batches: int = 1,
         seed: int = 0,
         mesh: Mesh | None = None,
+        probe: Probe | None = None,
     ) -> None:
         self.mesh = make_mesh() if mesh is None else mesh
         self.micro_batches = micro_batches
@@ -130,7 +157,7 @@ class Trainer:
             out_shardings=everywhere,
         )
         self.state: TrainState = self._start(*jax.device_put((params, frozen), everywhere))
-        self._step = _compiled_step(self.mesh, self._graphdef, objective, optimizer)
+        self._step = _compiled_step(self.mesh, self._graphdef, objective, optimizer, probe)
 
     @property
     def model(self) -> Any:
@@ -141,14 +168,16 @@ class Trainer:
         """Keeps the weights, and goes back to step 0 with a fresh optimiser."""
         self.state = self._start(self.state.params, self.state.frozen)
 
-    def step(self, batch: PyTree, rate: float = 1.0) -> StepMetrics:
+    def step(self, batch: PyTree, rate: float = 1.0, *, monitor: bool = False) -> StepMetrics:
         """Starts one update on a batch of arrays whose first axis is rows, and returns at once.
 
         `rate` multiplies the update. A schedule applied this way is not compiled in, so runs of
-        any length share one program.
+        any length share one program. `monitor` asks for the statistics of `fe.monitors`.
         """
         placed = _place(batch, self.mesh, self.micro_batches)
-        self.state, metrics = self._step(self.state, placed, self._key, np.float32(rate))
+        self.state, metrics = self._step(
+            self.state, placed, self._key, np.float32(rate), np.bool_(monitor)
+        )
         return metrics
 
 
@@ -166,7 +195,7 @@ def step_memory(
     state = jax.eval_shape(partial(initial_state, optimizer=optimizer), params, frozen)
     step = _compiled_step(mesh, graphdef, objective, optimizer)
     program = step.lower(
-        state, _place(batch, mesh, micro_batches), jax.random.key(0), np.float32(1)
+        state, _place(batch, mesh, micro_batches), jax.random.key(0), np.float32(1), np.False_
     )
 
     def size(tree: PyTree) -> int:

@@ -139,3 +139,34 @@ def test_demo_trains_on_the_shipped_text(tmp_path):
     )
     assert "君[MASK]不器。  →" in out
     assert fe.load(tmp_path / "runs/demo-chinese").tokenizer.id("君") is not None
+
+
+def test_doctor_exits_1_on_an_error_and_prints_tokens_as_text(command, run, tmp_path):
+    assert command("doctor", run)[0] == 0
+    model = fe.load(run)
+    (row,) = model.add_tokens(["[/bold]"])
+    model.encoder.embed.embedding[...] = model.encoder.embed.embedding[...].at[row].set(np.nan)
+    model.save(tmp_path)
+    status, out, _ = command("doctor", tmp_path)
+    assert (status, "in 1 row: [/bold]." in out) == (1, True)
+    first = json.loads(command("doctor", tmp_path, "--json")[1])["findings"][0]
+    assert first.keys() >= {"check", "severity", "message", "fix"}
+    assert (first["check"], first["severity"], first["ids"]) == ("non_finite", "error", [row])
+
+
+def test_inspect_follows_a_text(command, run):
+    text = "ＣAT\u200b 🦜 [/bold]\x1b[2J"
+    result = json.loads(command("inspect", run, text, "--json")[1])
+    assert {"from": "Ｃ", "to": "c"} in result["changes"]
+    model, (_, cat, parrot, *_) = fe.load(run), result["tokens"]
+    assert [token["id"] for token in result["tokens"]] == model.ids(text)
+    assert (cat["token"], cat["text"], cat["unknown"], parrot["unknown"]) == (
+        "cat",
+        "ＣAT",
+        False,
+        True,
+    )
+    row = model.encoder.embed.embedding[...][cat["id"]]
+    assert cat["token_norm"] == cat["sum_norm"] == pytest.approx(np.linalg.norm(row))
+    assert cat["position_norm"] is None
+    assert "\x1b" not in command("inspect", run, text)[1]

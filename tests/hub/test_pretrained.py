@@ -7,7 +7,7 @@ from sentence_transformers import SentenceTransformer
 
 import flax_embed as fe
 from reference import CHINESE, ENGLISH, PAIR, assert_matches_transformers
-from support import BERT_TINY, story
+from support import BERT_TINY, faults, story
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 LARGE = [
@@ -34,6 +34,11 @@ def test_ids_and_outputs_match_before_and_after_saving(name, tmp_path):
     assert_matches_transformers(
         model, name, [ENGLISH, CHINESE, PAIR, " ".join(lines)], relative=True
     )
+    found = faults(fe.doctor(name))
+    assert set(found) <= {"untrained_rows", "untrained_positions"}
+    if model.config.family.endswith("bert") and not model.config.modern:
+        unused = {i for i in range(1000) if model.tokenizer.token(i).startswith("[unused")}
+        assert len(unused.difference(found["untrained_rows"]["ids"])) <= 1
     model.save(tmp_path)
     assert_matches_transformers(model, tmp_path, [PAIR], relative=True)
     assert transformers.AutoConfig.from_pretrained(tmp_path).model_type == model.config.family

@@ -62,7 +62,7 @@ def test_accumulating_equals_one_large_batch():
 
 def test_a_batch_without_targets_is_a_finite_step():
     metrics, params = after_one_step(batch=batch_of([[]] * 8, 8))
-    assert metrics == (0, 0, 0)
+    assert metrics[:3] == (0, 0, 0)
     chex.assert_tree_all_finite(params)
 
 

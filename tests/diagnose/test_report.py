@@ -1,0 +1,72 @@
+"""The page, in a real browser."""
+
+import shutil
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+import flax_embed as fe
+from support import QUICK, story
+
+HOSTILE = ["<script>alert(1)</script>", "</text><img/src=//x>", "[/bold]", "甲方"]
+
+
+@pytest.fixture(scope="module")
+def visit():
+    """Opens a file, and fails on any console message, error, dialog or other request."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("Chromium is not on the PATH.")
+    with sync_playwright() as playwright:
+        page, events = playwright.chromium.launch(executable_path=chromium).new_page(), []
+        for kind in ("console", "pageerror", "dialog"):
+            page.on(kind, lambda event: events.append(event))
+        page.on("request", lambda request: events.append(request.url))
+
+        def visit(path):
+            events.clear()
+            page.goto(path.as_uri(), wait_until="networkidle")
+            assert [e for e in events if not str(e).startswith("data:")] == [path.as_uri()]
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+            return page
+
+        yield visit
+
+
+def test_a_run_leaves_a_report_whose_tokens_are_text_and_show_on_hover(visit, tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(story(99) + HOSTILE * 9), encoding="utf-8")
+    (tmp_path / "terms.txt").write_text("\n".join(HOSTILE), encoding="utf-8")
+    settings = QUICK | {"report": True, "arch": "bert", "terms": tmp_path / "terms.txt"}
+    fe.train(tmp_path / "a.txt", tmp_path / "<b>run", **settings)
+    page = visit(tmp_path / "<b>run/report.html")
+    assert page.locator("h1").inner_text() == "<b>run"
+    assert page.locator("h2").all_inner_texts() == [
+        "Findings",
+        "Loss",
+        "Gradients",
+        "Row norms",
+        "Norm against frequency",
+        "Position similarity",
+        "Map of the tokens",
+    ]
+    assert page.locator("script").count() == 0
+    assert set(HOSTILE) <= set(page.locator(".point text").all_text_contents())
+    last = page.locator(".point").last
+    assert last.locator("text").is_hidden()
+    last.locator("circle").hover()
+    assert last.locator("text").is_visible()
+
+
+@pytest.mark.parametrize("fill", [np.nan, 0.0, 1.0])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_even_a_ruined_table_gets_a_page(visit, tmp_path, fill, rows):
+    findings = fe.doctor(np.full((rows, 8), fill), html=tmp_path / "a.html")["findings"]
+    assert visit(tmp_path / "a.html").locator(".finding").count() == len(findings) > 0
+
+
+def test_the_page_never_replaces_another_kind_of_file(tmp_path):
+    (tmp_path / "corpus.txt").write_text("precious")
+    with pytest.raises(fe.InputError, match="is not a page"):
+        fe.doctor(np.eye(4), html=tmp_path / "corpus.txt")
+    assert (tmp_path / "corpus.txt").read_text() == "precious"

@@ -36,4 +36,6 @@ from .text.corpus import Corpus as Corpus
 from .text.tokenizer import Tokenizer as Tokenizer
 from .text.vectors import read_word_vectors as read_word_vectors
 from .text.wordpiece import corpus_tokenizer as corpus_tokenizer
-from .training.step import Trainer as Trainer
+from .training.mesh import born_sharded as born_sharded
+from .training.mesh import make_mesh as make_mesh
+from .training.trainer import Trainer as Trainer

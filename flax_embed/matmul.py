@@ -12,6 +12,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from flax_embed.sharding import split_mesh
+
 
 def matmul(
     left: Float[Array, "*batch rows inner"],
@@ -37,7 +39,7 @@ def matmul(
 
 def _row_major(x: Array) -> Array:
     """Lays `x` out afresh. XLA gives a transposed view only to its float32 kernels."""
-    if jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu" or split_mesh():  # Flattening would gather the shards.
         return x
     return lax.optimization_barrier(x.ravel()).reshape(x.shape)
 

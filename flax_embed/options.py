@@ -17,6 +17,7 @@ DropoutOrder = Literal["after", "before"]
 Arch = Literal["modern", "bert"]
 Size = Literal["tiny", "mini", "small", "base", "large"]
 Precision = Literal["float32", "bfloat16"]
+Kernel = Literal["auto", "cudnn", "splash"]
 Optimizer = Literal["adamw", "muon"]
 Documents = Literal["auto", "line", "block", "file"]
 Pooling = Literal["mean", "cls"]
@@ -26,3 +27,5 @@ LabelledTask = Literal["classification", "regression", "tagging"]
 Language = Literal["english", "chinese"]
 TokenizerKind = Literal["wordpiece", "bpe"]
 NewRows = Literal["shift", "mean"]
+
+MOST_TOKENS = 2**21  # In a vocabulary that we learn.

@@ -9,12 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 from flax_embed.errors import InputError
 
 PathLike = str | os.PathLike[str]
 LOCK = ".lock"
 _SCRATCH_SUFFIX = ".partial"
+_INCOMING = ".incoming"
 
 
 def cache_folder(name: str) -> Path:
@@ -33,9 +35,52 @@ def replacing(path: Path) -> Iterator[Path]:
         yield scratch
         scratch.replace(path)
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
-        scratch.unlink(missing_ok=True)
+        _remove(scratch)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def clear_scratch(folder: Path, name: str = "*") -> None:
+    """Deletes what killed writers left of `name`. The caller must hold a lock on it."""
+    for scratch in folder.glob(f".{name}.*{_SCRATCH_SUFFIX}"):
+        _remove(scratch)
+
+
+@contextmanager
+def replacing_model(folder: Path) -> Iterator[Path]:
+    """Yields a scratch folder, whose files replace the model in `folder` if the block succeeds.
+
+    The folder may hold other things, so it cannot be swapped whole. Instead one rename commits the
+    new files, and whoever comes next, writer or reader, moves them into place.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    finish_replacing(folder)
+    with replacing(folder / _INCOMING) as scratch:
+        scratch.mkdir()
+        yield scratch
+    finish_replacing(folder)
+
+
+def finish_replacing(folder: Path) -> None:
+    """Moves committed files into place. No library opens a mixture: config.json comes last."""
+    incoming, key = folder / _INCOMING, "config.json"
+    if not incoming.exists():
+        return
+    with FileLock(incoming / LOCK):
+        if (incoming / key).exists():
+            if (folder / key).exists():
+                (folder / "modules.json").unlink(missing_ok=True)  # The old model's pooling rules.
+                (folder / key).unlink()
+            files = [path for path in incoming.rglob("*") if path.is_file() and path.name != LOCK]
+            for file in sorted(files, key=lambda path: path == incoming / key):
+                target = folder / file.relative_to(incoming)
+                target.parent.mkdir(exist_ok=True)
+                file.replace(target)
+    shutil.rmtree(incoming, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -55,4 +100,5 @@ def contents(folder: Path) -> set[str]:
         return set()
     if not folder.is_dir():
         raise InputError(f"{folder} is a file, not a folder.")
-    return {p.name for p in folder.iterdir() if p.name != LOCK and p.suffix != _SCRATCH_SUFFIX}
+    names = {path.name for path in folder.iterdir() if path.suffix != _SCRATCH_SUFFIX}
+    return names - {LOCK, _INCOMING}

@@ -20,6 +20,11 @@ def test_train_mlm_beats_the_unigram_loss(corpus, tmp_path):
     assert fe.load(tmp_path).config.features == 128
 
 
+def test_a_run_killed_at_random_moments_ends_with_the_same_bits(corpus):
+    arguments = ("--kills", 3, "--steps", 90, "--corpus", corpus)
+    assert output_of(ROOT / "scripts/kill_test.py", *arguments).endswith("identical\n")
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/pretrained.md"])
 def test_examples_in_the_docs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

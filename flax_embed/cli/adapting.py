@@ -8,7 +8,7 @@ from typer import Option
 from flax_embed.cli import flags, terminal
 from flax_embed.cli.terminal import say
 from flax_embed.jobs.settings import AdaptSettings
-from flax_embed.options import TokenizerKind
+from flax_embed.options import MOST_TOKENS, TokenizerKind
 
 _TOKENS_SHOWN = 15
 
@@ -28,7 +28,7 @@ def tokenizer(
     out: Annotated[Path, Option(help="A folder for the tokenizer.")],
     kind: Annotated[TokenizerKind, Option(help="bpe is byte-level.")] = "wordpiece",
     vocab_size: Annotated[
-        int | None, Option(min=1, help="By default, sized to the corpus.")
+        int | None, Option(min=1, max=MOST_TOKENS, help="By default, sized to the corpus.")
     ] = None,
     min_frequency: Annotated[int, Option(help="Least count of a learned token.")] = 5,
     terms: Annotated[Path | None, Option(help="A file of terms that stay whole.")] = None,

@@ -23,9 +23,8 @@ def inert(text: object) -> str:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(
-            inert(record.getMessage()), file=sys.stderr
-        )  # Looked up now: a progress bar swaps it.
+        # The stream is looked up now, because a progress bar swaps it.
+        print(inert(record.getMessage()), file=sys.stderr)
 
 
 def start(*, computes: bool = True) -> None:
@@ -41,6 +40,14 @@ def start(*, computes: bool = True) -> None:
         from flax_embed.hardware import tune_process
 
         tune_process()
+
+
+def _leave_if_follower() -> None:
+    """Ends a training command quietly on all processes but the one that prints the result."""
+    from flax_embed.training.hosts import is_leader
+
+    if not is_leader():
+        raise SystemExit(0)
 
 
 def say(*lines: object) -> None:
@@ -115,10 +122,11 @@ def progress_bar() -> Iterator[Callable[..., None]]:
 
 @contextmanager
 def training_progress() -> Iterator[Callable[[dict[str, float], int], None]]:
-    """Yields a `progress` callback for the training jobs."""
+    """Yields a `progress` callback for a training job. After it, only the leader goes on."""
     with progress_bar() as show:
         yield lambda record, steps: show(
             int(record["step"]),
             steps,
             f"loss {record.get('loss', math.nan):.3f}  {record['tokens_per_second']:,.0f} tokens/s",
         )
+    _leave_if_follower()

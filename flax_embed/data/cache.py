@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from flax_embed.data.randomness import random_bits
 from flax_embed.errors import InputError
-from flax_embed.storage import cache_folder, replacing
+from flax_embed.storage import cache_folder, clear_scratch, replacing
 from flax_embed.streams import chunked, prefetched
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizer import Tokenizer
@@ -90,6 +90,7 @@ def tokenize(
     dtype = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
+            clear_scratch(folder.parent, folder.name)
             with replacing(folder) as scratch:
                 scratch.mkdir()
                 _write(scratch, corpus, tokenizer, dtype, words)

@@ -63,10 +63,19 @@ def mask(
 
 
 def training_batch(
-    text: PackedText, step: int, *, batch_size: int, rate: float, seed: int = 0
+    text: PackedText,
+    step: int,
+    share: slice = slice(None),
+    *,
+    batch_size: int,
+    rate: float,
+    seed: int = 0,
 ) -> Batch:
-    """Returns the batch for `step`. Each epoch has its own order, row boundaries and masks."""
-    serials, epochs, numbers = shuffled_rows(len(text), step, batch_size, seed)
+    """Returns the batch for `step`, or one process's `share` of its rows.
+
+    Each epoch has its own order, row boundaries and masks.
+    """
+    serials, epochs, numbers = (x[share] for x in shuffled_rows(len(text), step, batch_size, seed))
     shifts = (random_bits(seed, _SHIFT, epochs) % text.length).astype(np.int64)
     rows, words = text.rows(numbers, shifts)
     return mask(rows, words, random_bits(seed, _MASK, serials), text.tokenizer, rate=rate)

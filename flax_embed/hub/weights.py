@@ -15,7 +15,6 @@ from flax_embed.errors import InputError
 from flax_embed.hub.families import FAMILIES, plain_name, tensor_names
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder, abstract_encoder, encoder_from_weights
-from flax_embed.storage import replacing
 from flax_embed.text.files import check_file, read_json
 from flax_embed.trees import named_leaves
 
@@ -52,10 +51,11 @@ def read_tensors(folder: Path) -> Tensors:
 def write_tensors(folder: Path, tensors: Tensors) -> None:
     """Writes one safetensors file."""
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    with replacing(folder / FILE) as scratch:
-        # Some readers refuse a file that does not call itself PyTorch's.
-        safetensors.numpy.save_file(contiguous, scratch, metadata={"format": "pt"})
-        scratch.chmod(folder.stat().st_mode & 0o666)  # The library would keep it to its owner.
+    try:  # Some readers refuse a file that does not call itself PyTorch's.
+        safetensors.numpy.save_file(contiguous, folder / FILE, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:  # How it reports a full disk.
+        raise OSError(f"Could not write {FILE}: {error}") from None
+    (folder / FILE).chmod(folder.stat().st_mode & 0o666)  # The library keeps it to its owner.
 
 
 def _transposed(path: str, tensor: np.ndarray) -> np.ndarray:

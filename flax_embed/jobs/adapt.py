@@ -15,8 +15,9 @@ from flax_embed.errors import InputError
 from flax_embed.inference.comparing import fair_losses
 from flax_embed.inference.model import Model, load
 from flax_embed.jobs import masked_lm, starting
+from flax_embed.jobs.fitting import start_devices
 from flax_embed.jobs.run_folder import RunFolder, claim
-from flax_embed.jobs.running import make_optimizer, run
+from flax_embed.jobs.running import Course, make_optimizer, run
 from flax_embed.jobs.settings import AdaptSettings
 from flax_embed.jobs.tokenizer import measure
 from flax_embed.model import surgery
@@ -27,7 +28,8 @@ from flax_embed.text.discovery import best_words, unknown_characters
 from flax_embed.text.extending import read_terms
 from flax_embed.text.tokenizer import Tokenizer
 from flax_embed.text.wordpiece import sample_passages
-from flax_embed.training.loop import Progress
+from flax_embed.training import hosts
+from flax_embed.training.loop import Outcome, Progress
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +57,7 @@ def adapt(
       of the change in `fair_loss`.
     """
     asked = AdaptSettings.create(config, **settings)
+    start_devices(asked)
     whole = masked_lm.open_corpus(corpus, asked)
     text, held_out = (
         whole.split() if valid is None else (whole, masked_lm.open_corpus(valid, asked))
@@ -75,34 +78,17 @@ def adapt(
             model=starting.model_digest(original), tokenizer=adapted.tokenizer.fingerprint
         )
         starting.refit(adapted, chosen)
-        steps, resumed_from, tokens_per_second = 0, 0, 0.0
         if chosen.steps == 0:
             if folder.earlier.get("steps"):
                 raise InputError(f"{out} holds a trained run. Choose a new folder.")
             folder.record(chosen, decay_start=0)
-            adapted.save(path)
+            hosts.on_leader(lambda: adapted.save(path))
+            steps, outcome = 0, Outcome(resumed_from=0, tokens_per_second=0, kept_step=0)
         else:
-            tokens = masked_lm.prepare_text(
-                text, held_out, adapted.tokenizer, whole_word=chosen.whole_word
-            )
-            _check_long_documents(tokens[0], original, adapted)
+            course = _course(original, adapted, text, held_out, chosen)
             adapted.encoder = surgery.copied(adapted.encoder)  # Training reuses its arrays.
-            old_size = original.tokenizer.size
-            grown = adapted.tokenizer.size > old_size
-            first_new = dict.fromkeys(surgery.vocabulary_weights(adapted.encoder), old_size)
-            course = dataclasses.replace(
-                masked_lm.course(chosen, adapted.tokenizer, *tokens, epochs=5),
-                optimizer=partial(_staged_optimizer, first_new),
-                decide=lambda settings, steps: settings.decide(
-                    new_rows_steps=min(100, steps // 5) if grown else 0
-                ),
-            )
             plan, outcome = run(folder, chosen, adapted, course, progress)
-            steps, resumed_from, tokens_per_second = (
-                plan.steps,
-                outcome.resumed_from,
-                outcome.tokens_per_second,
-            )
+            steps = plan.steps
 
         logger.info("Comparing the two models on held-out text")
         losses = fair_losses(
@@ -114,8 +100,8 @@ def adapt(
         return {
             "out": str(out),
             "steps": steps,
-            "resumed_from": resumed_from,
-            "tokens_per_second": tokens_per_second,
+            "resumed_from": outcome.resumed_from,
+            "tokens_per_second": outcome.tokens_per_second,
             "new_tokens": len(neighbours),
             "before": before | {"fair_loss": float(losses[0].sum())},
             "after": measure(adapted.tokenizer, held_out) | {"fair_loss": float(losses[1].sum())},
@@ -136,6 +122,23 @@ def _grow_vocabulary(
     room = settings.new_tokens - (model.tokenizer.size - size)
     model.add_spellings(
         best_words(model.tokenizer, sample, room, settings.min_frequency), start=settings.new_rows
+    )
+
+
+def _course(
+    original: Model, adapted: Model, corpus: Corpus, held_out: Corpus, settings: Any
+) -> Course:
+    """Masked-LM training in which the new rows move first."""
+    tokenizer, old_size = adapted.tokenizer, original.tokenizer.size
+    texts = masked_lm.prepare_text(corpus, held_out, tokenizer, whole_word=settings.whole_word)
+    _check_long_documents(texts[0], original, adapted)
+    first_new = dict.fromkeys(surgery.vocabulary_weights(adapted.encoder), old_size)
+    return dataclasses.replace(
+        masked_lm.course(settings, tokenizer, *texts, epochs=5),
+        optimizer=partial(_staged_optimizer, first_new),
+        decide=lambda settings, steps: settings.decide(
+            new_rows_steps=min(100, steps // 5) if tokenizer.size > old_size else 0
+        ),
     )
 
 

@@ -17,10 +17,12 @@ from flax_embed.errors import InputError
 from flax_embed.inference.model import Model, load
 from flax_embed.inference.texts import Reader
 from flax_embed.jobs import starting, supervised
+from flax_embed.jobs.fitting import start_devices, whole_batch
 from flax_embed.jobs.run_folder import RunFolder, claim
-from flax_embed.jobs.running import Course, gentle_optimizer, run, whole_batch
+from flax_embed.jobs.running import Course, gentle_optimizer, run
 from flax_embed.jobs.settings import FinetuneSettings
 from flax_embed.model import surgery
+from flax_embed.model.fused import LENGTH_UNIT
 from flax_embed.storage import PathLike
 from flax_embed.text.labelled import LabelledTexts, read_labelled
 from flax_embed.training.loop import Progress
@@ -57,6 +59,7 @@ def finetune(
       The task, its labels, the run's figures, and `accuracy`, `spearman` or `f1`.
     """
     asked = FinetuneSettings.create(config, **settings)
+    start_devices(asked)
     columns = {"text": asked.text_column, "pair": asked.pair_column, "label": asked.label_column}
     data = read_labelled(Path(train), columns, task=asked.task, encoding=asked.encoding)
     task = asked.task or data.task
@@ -137,7 +140,8 @@ def _course(
         raise InputError(f"{data.path} holds no text that the tokenizer knows.")
     reader.report()
     examples = [examples[i] for i in np.argsort(random_bits(np.arange(len(examples))))]
-    length = max(math.ceil(max(len(example.ids) for example in examples) / 16) * 16, 64)
+    unit = 16 if settings.attention == "auto" else LENGTH_UNIT
+    length = max(math.ceil(max(len(example.ids) for example in examples) / unit) * unit, 64)
     rows = [[examples[i] for i in row] for row in assign_rows(examples, length, length)]
     slots = max(sum(len(example.targets) for example in row) for row in rows)
     logger.info(
@@ -158,8 +162,8 @@ def _course(
     narrow = surgery.NarrowTable(model.encoder, np.concatenate([e.ids for e in examples]))
     pad_id, model.encoder = model.config.padding_id, narrow.encoder
 
-    def batch(step: int) -> Batch:
-        numbers = shuffled_rows(len(rows), step, settings.batch_size, settings.seed)[2]
+    def batch(step: int, share: slice) -> Batch:
+        numbers = shuffled_rows(len(rows), step, settings.batch_size, settings.seed)[2][share]
         filled = fill_rows([rows[n] for n in numbers], length, slots, pad_id=pad_id)
         return filled._replace(rows=filled.rows._replace(ids=narrow.renumber(filled.rows.ids)))
 

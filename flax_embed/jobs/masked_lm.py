@@ -14,7 +14,8 @@ from flax_embed.data.packing import PackedText
 from flax_embed.errors import InputError
 from flax_embed.hardware import tokens_per_batch
 from flax_embed.inference.scoring import score_tokens
-from flax_embed.jobs.running import Course, gentle_optimizer, whole_batch
+from flax_embed.jobs.fitting import whole_batch
+from flax_embed.jobs.running import Course, gentle_optimizer
 from flax_embed.jobs.settings import MaskedLMSettings
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder

@@ -1,17 +1,20 @@
 """A run's folder: who may write to it, and whether a command resumes what it holds."""
 
 import dataclasses
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import filelock
+import numpy as np
 import tomli_w
 
 from flax_embed.errors import InputError
 from flax_embed.jobs.settings import RunSettings, read_toml
-from flax_embed.storage import LOCK, PathLike, contents, write_text
+from flax_embed.storage import LOCK, PathLike, clear_scratch, contents, write_text
+from flax_embed.training import hosts
 
 FORMAT = 1
 Settings = TypeVar("Settings", bound=RunSettings)
@@ -74,7 +77,8 @@ class RunFolder(Generic[Settings]):
 
     def record(self, settings: RunSettings, **run: Any) -> None:
         """Writes run.toml, which makes this a run's folder."""
-        decided = settings.decided()
+        local = {field.name for field in dataclasses.fields(settings) if field.metadata["local"]}
+        decided = {name: value for name, value in settings.decided().items() if name not in local}
         budgets = {name: decided.pop(name) for name in ("minutes", "epochs") if name in decided}
         document = {
             "format": FORMAT,
@@ -83,13 +87,25 @@ class RunFolder(Generic[Settings]):
             "inputs": self.inputs,
             "settings": decided,
         }
-        write_text(self.path / "run.toml", tomli_w.dumps(document))
+        text = tomli_w.dumps(document)
+        if np.ptp(hosts.from_all(np.uint32(zlib.crc32(text.encode())))):
+            raise InputError("The processes differ in their settings, their text or their model.")
+        hosts.on_leader(lambda: write_text(self.path / "run.toml", text))
 
 
 @contextmanager
 def claim(out: PathLike) -> Iterator[Path]:
     """Locks a run's folder. One that holds anything else is refused untouched."""
     path = Path(out)
+    with ExitStack() as stack:
+        hosts.on_leader(lambda: stack.enter_context(_locked(path)))
+        if not hosts.from_all((path / LOCK).exists()).all():
+            raise InputError(f"{path} must be on a file system that all hosts share.")
+        yield path
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
     held = contents(path)
     if held and "run.toml" not in held:
         raise InputError(
@@ -103,7 +119,8 @@ def claim(out: PathLike) -> Iterator[Path]:
         raise InputError(f"Another run is writing to {path}.") from None
     try:
         with lock:
-            yield path
+            clear_scratch(path)
+            yield
     finally:
         if not contents(path):  # A command that never started leaves nothing behind.
             (path / LOCK).unlink(missing_ok=True)

@@ -3,10 +3,12 @@
 import dataclasses
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import optax
+from jax.sharding import Mesh
 
 from flax_embed import optim
 from flax_embed.data.batch import Batch
@@ -16,17 +18,20 @@ from flax_embed.errors import InputError
 from flax_embed.hardware import fastest_precision
 from flax_embed.inference.model import Model
 from flax_embed.jobs.doctor import Patient
+from flax_embed.jobs.fitting import choose_mesh, fit_memory
 from flax_embed.jobs.run_folder import RunFolder
-from flax_embed.jobs.settings import RunSettings
+from flax_embed.jobs.settings import MOST_STEPS, RunSettings
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
+from flax_embed.model.fused import check_kernel
 from flax_embed.model.losses import task_loss
 from flax_embed.model.probe import probe
+from flax_embed.training import hosts
 from flax_embed.training.checkpoints import Checkpoints
 from flax_embed.training.loop import Outcome, Plan, Progress, fit, seconds_per_step
-from flax_embed.training.mesh import check_batch_size, make_mesh
+from flax_embed.training.mesh import check_batch_size
 from flax_embed.training.metrics import Record, read_metrics
-from flax_embed.training.step import Trainer
+from flax_embed.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +45,6 @@ def gentle_optimizer(config: EncoderConfig, *, rate_factor: float = 1) -> dict[s
         "embedding_rate": 1.0,
         "embedding_warmup": 100,
     }
-
-
-def whole_batch(rows: int, settings: RunSettings) -> int:
-    """Rounds a number of rows up to one that the devices and micro-batches share evenly."""
-    unit = make_mesh().size * settings.micro_batches
-    return -(-max(rows, 1) // unit) * unit
 
 
 def make_optimizer(settings: Any) -> optax.GradientTransformation:
@@ -71,7 +70,8 @@ def make_optimizer(settings: Any) -> optax.GradientTransformation:
 class Course:
     """What a job wants trained, and its defaults for how long."""
 
-    batch: Callable[[int], Batch]
+    batch: Callable[[int, slice], Batch]
+    """From a step and a share of the rows."""
     evaluate: Callable[[Encoder], Record]
     steps_per_epoch: float
     default_steps: int
@@ -89,7 +89,37 @@ class Course:
     """Decides those settings of the optimiser that depend on the number of steps."""
 
 
-def _steps(folder: RunFolder[Any], settings: RunSettings, course: Course, trainer: Trainer) -> int:
+def make_trainer(course: Course, mesh: Mesh, encoder: Encoder, settings: Any) -> Trainer:
+    """Returns the trainer for settings that are all decided."""
+    return Trainer(
+        encoder.in_precision(
+            settings.precision, attention=settings.attention, remat=settings.remat
+        ),
+        course.optimizer(settings),
+        task_loss,
+        micro_batches=settings.micro_batches,
+        seed=settings.seed,
+        mesh=mesh,
+        probe=probe,
+    )
+
+
+def fit_devices(settings: Any, config: EncoderConfig, course: Course) -> tuple[Mesh, Any]:
+    """Returns the mesh, and the settings with all that depends on the devices decided."""
+    settings, mesh = settings.decide(precision=fastest_precision()), choose_mesh(settings, config)
+    check_batch_size(mesh.size, settings.batch_size, settings.micro_batches or 1)
+    batch = course.batch(0, hosts.share(settings.batch_size))
+    check_kernel(settings.attention, config, settings.precision, batch.rows.ids.shape[1])
+
+    def trial(encoder: Encoder, settings: Any) -> Trainer:
+        return make_trainer(course, mesh, encoder, course.decide(settings, course.default_steps))
+
+    return mesh, fit_memory(settings, config, batch, trial)
+
+
+def _steps(
+    folder: RunFolder[Any], settings: RunSettings, course: Course, step_seconds: Callable[[], float]
+) -> int:
     earlier = folder.earlier
     if settings.steps is not None:
         return settings.steps
@@ -100,7 +130,7 @@ def _steps(folder: RunFolder[Any], settings: RunSettings, course: Course, traine
     minutes = settings.minutes or course.default_minutes
     if minutes is None:
         return course.default_steps
-    affordable = max(round(60 * minutes / seconds_per_step(trainer, course.batch)), 1)
+    affordable = min(max(round(60 * minutes / step_seconds()), 1), MOST_STEPS)
     return affordable if settings.minutes else min(affordable, course.default_steps)
 
 
@@ -108,32 +138,29 @@ def run(
     folder: RunFolder[Any], settings: Any, model: Model, course: Course, progress: Progress | None
 ) -> tuple[Plan, Outcome]:
     """Trains `model` in place, or resumes its training, and records the run in `folder`."""
-    settings = settings.decide(precision=fastest_precision())
-    check_batch_size(make_mesh(), settings.batch_size, settings.micro_batches)
+    mesh, settings = fit_devices(settings, model.config, course)
+    share = hosts.share(settings.batch_size)
 
-    def make_trainer(encoder: Encoder, settings: Any) -> Trainer:
-        return Trainer(
-            encoder.in_precision(settings.precision),
-            course.optimizer(settings),
-            task_loss,
-            micro_batches=settings.micro_batches,
-            seed=settings.seed,
-            probe=probe,
-        )
+    def batch(step: int) -> Batch:
+        return course.batch(step, share)
+
+    def evaluate(encoder: Encoder) -> Record:
+        return course.evaluate(encoder.in_precision(settings.precision))
 
     provisional = course.decide(settings, settings.steps or course.default_steps)
-    trainer = make_trainer(model.encoder, provisional)
-    mesh = trainer.mesh
+    trainer = make_trainer(course, mesh, model.encoder, provisional)
+    model.encoder = trainer.model  # Lets go of any copy that is not sharded.
     logger.info(
-        "Compiling for %d × %s, in %s",
+        "Compiling for %d × %s%s, in %s",
         mesh.size,
         mesh.devices.flat[0].device_kind,
+        "".join(f", {axis}={size}" for axis, size in mesh.shape.items() if size > 1),
         settings.precision,
     )
-    steps = _steps(folder, settings, course, trainer)
+    steps = _steps(folder, settings, course, lambda: seconds_per_step(trainer, batch))
     settings = course.decide(settings, steps)
     if settings != provisional:
-        trainer = make_trainer(trainer.model, settings)
+        trainer = make_trainer(course, mesh, trainer.model, settings)
     settings = settings.decide(
         steps=steps, warmup_steps=round(0.05 * steps), eval_every=-(-steps // course.evaluations)
     )
@@ -153,24 +180,28 @@ def run(
     elif "minutes" in folder.earlier:
         settings = settings.decide(minutes=folder.earlier["minutes"])
     folder.record(settings, decay_start=plan.decay_start)
-    if not (folder.path / "tokenizer.json").exists():
-        model.tokenizer.save(folder.path)
+    hosts.on_leader(lambda: _keep_tokenizer(model, folder.path))
     outcome = fit(
-        trainer,
-        course.batch,
-        plan,
-        folder.path,
-        evaluate=course.evaluate,
-        progress=_watching(progress),
+        trainer, batch, plan, folder.path, evaluate=evaluate, progress=_watching(progress)
     )
-    model.encoder = course.finish(trainer.model).in_precision("float32")
-    model.save(folder.path)
+    model.encoder = course.finish(trainer.whole_model()).in_precision("float32")
+    hosts.on_leader(lambda: model.save(folder.path))
     if settings.report:
-        patient = Patient.of(model)
-        patient.title, patient.records = folder.path.name, read_metrics(folder.path)
-        findings = worst_first(patient.examine())
-        patient.write_report(folder.path / "report.html", findings, course.counts, map_points=500)
+        hosts.on_leader(lambda: _write_report(model, folder.path, course.counts))
     return plan, outcome
+
+
+def _keep_tokenizer(model: Model, folder: Path) -> None:
+    if not (folder / "tokenizer.json").exists():
+        model.tokenizer.save(folder)
+
+
+def _write_report(model: Model, folder: Path, counts: np.ndarray | None) -> None:
+    patient = dataclasses.replace(
+        Patient.of(model), title=folder.name, records=read_metrics(folder)
+    )
+    findings = worst_first(patient.examine())
+    patient.write_report(folder / "report.html", findings, counts, map_points=500)
 
 
 def _watching(progress: Progress | None) -> Progress:

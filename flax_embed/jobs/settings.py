@@ -15,20 +15,29 @@ from flax_embed.errors import InputError, check_choice, suggestion
 from flax_embed.storage import PathLike
 from flax_embed.text.files import read_lines
 
+MOST_STEPS = 20_000_000
+
 
 def setting(
     description: str,
     default: Any = None,
     *,
     least: float | None = None,
+    most: float | None = None,
     above: float | None = None,
     below: float | None = None,
     free: bool = False,
     scratch: bool = False,
+    local: bool = False,
 ) -> Any:
-    """Declares a setting. A `free` one may change on resuming; a `scratch` one shapes a model."""
-    limits = {"least": least, "above": above, "below": below}
-    metadata = {"help": description, "limits": limits, "free": free, "scratch": scratch}
+    """Declares a setting.
+
+    A `free` one may change on resuming, and a `scratch` one shapes a new model. A `local` one
+    belongs to the devices at hand, so run.toml leaves it out.
+    """
+    limits = {"least": least, "most": most, "above": above, "below": below}
+    kinds = {"free": free or local, "scratch": scratch, "local": local}
+    metadata = {"help": description, "limits": limits, **kinds}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -47,9 +56,11 @@ def _check(field: dataclasses.Field[Any], value: Any) -> None:
         raise InputError(f"{shown} must be of type {kind.__name__}.")
     elif kind is float and not math.isfinite(value):
         raise InputError(f"{shown} must be finite.")
-    least, above, below = field.metadata["limits"].values()
+    least, most, above, below = field.metadata["limits"].values()
     if least is not None and value < least:
         raise InputError(f"{shown} must be at least {least}.")
+    if most is not None and value > most:
+        raise InputError(f"{shown} must be at most {most:,}.")
     if above is not None and value <= above:
         raise InputError(f"{shown} must be above {above}.")
     if below is not None and value >= below:
@@ -60,14 +71,15 @@ def _check(field: dataclasses.Field[Any], value: Any) -> None:
 class RunSettings:
     """What every kind of training shares."""
 
-    steps: int | None = setting("Updates to make.", least=1, free=True)
+    steps: int | None = setting("Updates to make.", least=1, most=MOST_STEPS, free=True)
     minutes: float | None = setting(
         "Time to spend on updates, in place of --steps.", above=0, free=True
     )
-    batch_size: int | None = setting("Packed rows in each update, over all devices.", least=1)
-    max_length: int | None = setting("Tokens in a row.", least=3)
+    batch_size: int | None = setting(
+        "Packed rows in each update, over all devices.", least=1, most=2**20
+    )
+    max_length: int | None = setting("Tokens in a row.", least=3, most=2**17)
     extend: options.Extension | None = setting("How to stretch a trained model's positions.")
-    micro_batches: int = setting("Passes that each batch is split into.", 1, least=1, free=True)
     precision: options.Precision | None = setting("Of matrix products; by hardware.", free=True)
     seed: int = setting("Of weights, order, masks and dropout.", 0, least=0, below=2**31)
     dropout: float | None = setting("Dropout rate throughout.", least=0, below=1)
@@ -93,6 +105,15 @@ class RunSettings:
     log_every: int = setting("Steps between lines of metrics.jsonl.", 10, least=1, free=True)
     report: bool = setting("Write report.html at the end.", True, free=True)
 
+    mesh: str | None = setting("Sizes of data, fsdp and vocab, as data=2,fsdp=2.", local=True)
+    micro_batches: int | None = setting("Passes that a batch is split into.", least=1, free=True)
+    remat: bool | None = setting("Recompute layers in the backward pass.", free=True)
+    attention: options.Kernel = setting("cudnn is for GPUs, splash for TPUs.", "auto", local=True)
+    distributed: bool = setting("Join the other hosts on Cloud TPU or Slurm.", False, local=True)
+    coordinator: str | None = setting("Elsewhere: HOST:PORT of process 0.", local=True)
+    processes: int | None = setting("With --coordinator: how many there are.", least=1, local=True)
+    process_id: int | None = setting("With --coordinator: which this is.", least=0, local=True)
+
     encoding: str = setting("Of files that have no byte-order mark.", "utf-8", free=True)
     text_column: str | None = setting("The column or JSON key that holds the text.")
 
@@ -100,6 +121,8 @@ class RunSettings:
         for field in dataclasses.fields(self):
             if (value := getattr(self, field.name)) is not None or field.default is not None:
                 _check(field, value)
+        if not self.coordinator and (self.processes or self.process_id is not None):
+            raise InputError("`processes` and `process_id` need a `coordinator`.")
 
     @classmethod
     def create(cls, config: PathLike | None = None, **given: Any) -> Self:
@@ -154,7 +177,9 @@ class TrainSettings(MaskedLMSettings):
         "modern is pre-norm with RoPE and a gated MLP.", scratch=True
     )
     tokenizer: str | None = setting("A folder or name; else one is learned.", scratch=True)
-    vocab_size: int | None = setting("Of the learned tokenizer.", least=1, scratch=True)
+    vocab_size: int | None = setting(
+        "Of the learned tokenizer.", least=1, most=options.MOST_TOKENS, scratch=True
+    )
     cased: bool | None = setting("The learned tokenizer keeps upper case.", scratch=True)
 
     num_heads: int | None = setting("Attention heads; else 64 wide.", least=1, scratch=True)
@@ -219,7 +244,9 @@ class FinetuneSettings(RunSettings):
 class AdaptSettings(MaskedLMSettings):
     """The settings of `adapt`."""
 
-    steps: int | None = setting("Updates to make; 0 only extends.", least=0, free=True)
+    steps: int | None = setting(
+        "Updates to make; 0 only extends.", least=0, most=MOST_STEPS, free=True
+    )
     new_tokens: int = setting("Most tokens to learn from the corpus.", 1000, least=0)
     min_frequency: int = setting("Least count of a word to learn.", 5, least=1)
     new_rows: options.NewRows = setting(

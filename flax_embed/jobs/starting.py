@@ -10,8 +10,10 @@ import numpy as np
 from flax import nnx
 
 from flax_embed import init, tables
+from flax_embed.data.cache import TokenizedText
 from flax_embed.errors import InputError
 from flax_embed.inference.model import Model
+from flax_embed.jobs.fitting import choose_mesh
 from flax_embed.jobs.settings import RunSettings, TrainSettings
 from flax_embed.model import surgery
 from flax_embed.model.config import EncoderConfig
@@ -19,6 +21,7 @@ from flax_embed.model.encoder import Encoder
 from flax_embed.model.start import start_at_neighbours, start_at_unigram
 from flax_embed.text.tokenizer import Tokenizer
 from flax_embed.text.vectors import read_word_vectors
+from flax_embed.training.mesh import born_sharded
 
 logger = logging.getLogger(__name__)
 
@@ -80,15 +83,19 @@ def _table_init(settings: Any, tokenizer: Tokenizer, counts: np.ndarray) -> init
 
 
 def new_model(
-    config: EncoderConfig, settings: TrainSettings, tokenizer: Tokenizer, counts: np.ndarray
+    config: EncoderConfig, settings: TrainSettings, tokenizer: Tokenizer, text: TokenizedText
 ) -> Model:
     """Returns an untrained model that already knows the tokens' frequencies."""
-    embedding_init = _table_init(settings, tokenizer, counts)
-    encoder = Encoder(config, embedding_init=embedding_init, rngs=nnx.Rngs(settings.seed))
-    start_at_unigram(encoder, counts)
-    if settings.neighbour_init:
-        start_at_neighbours(encoder)
-    return Model(encoder, tokenizer)
+    embedding_init = _table_init(settings, tokenizer, text.counts)
+
+    def build() -> Encoder:
+        encoder = Encoder(config, embedding_init=embedding_init, rngs=nnx.Rngs(settings.seed))
+        start_at_unigram(encoder, text.counts)
+        if settings.neighbour_init:
+            start_at_neighbours(encoder)
+        return encoder
+
+    return Model(born_sharded(build, choose_mesh(settings, config)), tokenizer)
 
 
 def push_frequent_rows(model: Model, counts: np.ndarray, strength: float) -> None:

@@ -10,17 +10,16 @@ import numpy as np
 from flax import nnx
 
 from flax_embed.data.masking import evaluation_examples
-from flax_embed.hardware import fastest_precision
 from flax_embed.inference.model import Model, load
 from flax_embed.inference.scoring import score_tokens
 from flax_embed.jobs import masked_lm, starting
+from flax_embed.jobs.fitting import start_devices
 from flax_embed.jobs.run_folder import RunFolder, claim
-from flax_embed.jobs.running import make_optimizer, run
+from flax_embed.jobs.running import fit_devices, make_trainer, run
 from flax_embed.jobs.settings import TrainSettings
 from flax_embed.model import surgery
 from flax_embed.model.config import SIZES
 from flax_embed.model.encoder import abstract_encoder
-from flax_embed.model.losses import task_loss
 from flax_embed.model.start import start_at_unigram
 from flax_embed.storage import PathLike
 from flax_embed.text.corpus import Corpus, Paths
@@ -28,9 +27,8 @@ from flax_embed.text.extending import read_terms, with_terms
 from flax_embed.text.files import check_file
 from flax_embed.text.tokenizer import Tokenizer
 from flax_embed.text.wordpiece import corpus_tokenizer
+from flax_embed.training import hosts
 from flax_embed.training.loop import Progress
-from flax_embed.training.mesh import check_batch_size, make_mesh
-from flax_embed.training.step import step_memory
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +82,7 @@ def train(
         text, held_out = masked_lm.prepare_text(*texts, tokenizer, whole_word=chosen.whole_word)
         if trained is None:
             shape, chosen = starting.new_config(chosen, tokenizer)
-            model = starting.new_model(shape, chosen, tokenizer, text.counts)
+            model = starting.new_model(shape, chosen, tokenizer, text)
         else:
             model = _continued(trained, chosen, text.counts)
         if chosen.push_from_centre:
@@ -117,7 +115,7 @@ def dry_run(
     corpus: Paths, *, valid: Paths | None = None, config: PathLike | None = None, **settings: Any
 ) -> dict[str, Any]:
     """Returns what `train` would decide, its parameter counts and its bytes on each device."""
-    asked = TrainSettings.create(config, **settings).decide(precision=fastest_precision())
+    asked = TrainSettings.create(config, **settings)
     texts = _open_texts(corpus, valid, asked)
     trained, tokenizer, chosen = _begin(asked, texts[0], None)
     text, held_out = masked_lm.prepare_text(*texts, tokenizer, whole_word=chosen.whole_word)
@@ -125,17 +123,16 @@ def dry_run(
         shape, chosen = starting.new_config(chosen, tokenizer)
     else:
         shape = _continued(trained, chosen, text.counts).config
-    encoder = abstract_encoder(shape, chosen.precision)
-    sizes = {path: weight.size for path, weight in surgery.weights(encoder).items()}
-    batch = masked_lm.course(chosen, tokenizer, text, held_out, epochs=1).batch(0)
+    course = masked_lm.course(chosen, tokenizer, text, held_out, epochs=1)
+    mesh, chosen = fit_devices(chosen, shape, course)
+    trainer = make_trainer(course, mesh, abstract_encoder(shape), chosen)
+    sizes = {path: weight.size for path, weight in surgery.weights(trainer.model).items()}
     return {
         "settings": chosen.decided(),
         "parameters": sum(sizes.values()),
         "table_parameters": sizes["embed/embedding"],
-        "mesh": dict(make_mesh().shape),
-        "bytes_per_device": step_memory(
-            encoder, make_optimizer(chosen), task_loss, batch, micro_batches=chosen.micro_batches
-        ),
+        "mesh": dict(mesh.shape),
+        "bytes_per_device": trainer.memory(course.batch(0, hosts.share(chosen.batch_size))),
     }
 
 
@@ -144,8 +141,7 @@ def _open_texts(
 ) -> tuple[Corpus, Corpus | None]:
     if settings.word_vectors is not None:
         check_file(Path(settings.word_vectors))
-    if settings.batch_size is not None:
-        check_batch_size(make_mesh(), settings.batch_size, settings.micro_batches)
+    start_devices(settings)
     held_out = None if valid is None else masked_lm.open_corpus(valid, settings)
     return masked_lm.open_corpus(corpus, settings), held_out
 

@@ -1,20 +1,25 @@
 """Self-attention within the documents of packed rows."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from flax_embed import init
 from flax_embed.data.batch import Rows
-from flax_embed.layers import Dropout, Linear
-from flax_embed.matmul import matmul
+from flax_embed.layers import Linear
+from flax_embed.model import fused
 from flax_embed.model.config import EncoderConfig
-from flax_embed.positions import alibi_bias, rope
+from flax_embed.model.scores import Places, Rule
+from flax_embed.model.tiled import tiled_attention
+from flax_embed.options import Kernel
+from flax_embed.positions import rope
+from flax_embed.sharding import by_rows
 
 Targets = Int[Array, "rows targets"] | None
 
@@ -31,27 +36,42 @@ def input_projection(*sizes: int, **options: Any) -> Linear:
     return Linear(*sizes, kernel_init=init.normal(sizes[0] ** -0.5), **options)
 
 
+def _tile(length: int, window: int | None) -> int | None:
+    """Returns the tile for rows too long to score at once. An accelerator wants large ones."""
+    if jax.default_backend() != "cpu":
+        return 1024 if length > 2048 else None
+    return None if length <= 256 else 128 if window else 256
+
+
 def attend(
     query: Float[Array, "rows queries heads features"],
     key: Float[Array, "rows keys heads features"],
     value: Float[Array, "rows keys heads features"],
+    rows: Rows,
+    targets: Targets,
     *,
-    mask: Bool[Array, "rows queries keys"],
-    bias: Float[Array, "rows heads queries keys"] | None,
-    dropout: Dropout,
-    dtype: Dtype,
-    rngs: nnx.Rngs | None,
+    rule: Rule,
+    dropout_key: PRNGKeyArray | None = None,
+    kernel: Kernel = "auto",
 ) -> Float[Array, "rows queries heads features"]:
-    """Scaled dot-product attention, with the softmax in float32."""
-    query, key, value = (x.swapaxes(1, 2) for x in (query / math.sqrt(query.shape[-1]), key, value))
-    scores = matmul(query, key, dtype=dtype, transpose_right=True).astype(jnp.float32)
-    if bias is not None:
-        scores += bias
-    scores = jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min)
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    mixed = matmul(dropout(weights, deterministic=rngs is None, rngs=rngs), value, dtype=dtype)
-    # Dividing the result, not the weights, spares passes over the largest array in both directions.
-    return (mixed.astype(jnp.float32) / weights.sum(-1, keepdims=True)).swapaxes(1, 2)
+    """Scaled dot-product attention from the columns `targets`, or from all, within documents."""
+    length, query = key.shape[1], query / math.sqrt(query.shape[-1])
+    columns = jnp.broadcast_to(jnp.arange(length), rows.documents.shape)
+    keys = Places(columns, rows.documents, rows.positions)
+    queries = Places(*(take_targets(x, targets) for x in keys))
+    if kernel != "auto" and targets is None and length % fused.LENGTH_UNIT == 0:
+        run = fused.cudnn_attention if kernel == "cudnn" else fused.splash_attention
+        return by_rows(partial(run, rule=rule))(query, key, value, keys)
+    if (tile := _tile(length, rule.window)) is None:
+        query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
+        mixed, total, _ = rule.partial(query, key, value, (queries, keys), dropout_key)
+        return (mixed / total).swapaxes(1, 2)
+    order = None if targets is None else jnp.argsort(targets)
+    query, queries = jax.tree.map(partial(take_targets, targets=order), (query, queries))
+    row_keys = None if dropout_key is None else jax.random.split(dropout_key, len(key))
+    run = by_rows(partial(tiled_attention, rule=rule, tile=tile))
+    mixed = run(query, key, value, (queries, keys), row_keys)
+    return take_targets(mixed, None if order is None else jnp.argsort(order))
 
 
 class Attention(nnx.Module):
@@ -68,7 +88,7 @@ class Attention(nnx.Module):
         self.key = input_projection(*sizes, **options)
         self.value = input_projection(*sizes, **options)
         self.out = Linear(*sizes, kernel_init=init.DEFAULT, **options)
-        self.dropout = Dropout(config.attention_dropout)
+        self.kernel: Kernel = "auto"
 
     def __call__(
         self,
@@ -82,24 +102,19 @@ class Attention(nnx.Module):
             y.reshape(*y.shape[:2], config.num_heads, -1)
             for y in (self.query(take_targets(x, targets)), self.key(x), self.value(x))
         )
-        positions, bias = take_targets(rows.positions, targets), None
         if config.positions == "rope":
-            query, key = self._rotate(query, positions), self._rotate(key, rows.positions)
-        elif config.positions == "alibi":
-            bias = alibi_bias(config.num_heads, positions, rows.positions)
-        # Padding attends to padding, so no query is left without a key.
-        mask = take_targets(rows.documents, targets)[:, :, None] == rows.documents[:, None, :]
-        if self.window is not None:
-            mask &= abs(positions[:, :, None] - rows.positions[:, None, :]) <= self.window
+            query = self._rotate(query, take_targets(rows.positions, targets))
+            key = self._rotate(key, rows.positions)
+        rule = Rule(self.dtype, self.window, config.positions == "alibi", config.attention_dropout)
         mixed = attend(
             query,
             key,
             value,
-            mask=mask,
-            bias=bias,
-            dropout=self.dropout,
-            dtype=self.dtype,
-            rngs=rngs,
+            rows,
+            targets,
+            rule=rule,
+            dropout_key=rngs.dropout() if rngs is not None and rule.dropout else None,
+            kernel=self.kernel,
         )
         return self.out(mixed.reshape(*mixed.shape[:2], -1))
 

@@ -19,6 +19,8 @@ from flax_embed.model.attention import Attention, Targets, take_targets
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.heads import Head, Readout
 from flax_embed.model.layer import EncoderLayer, make_norm
+from flax_embed.options import Kernel
+from flax_embed.sharding import constrain
 from flax_embed.trees import map_named
 
 
@@ -37,7 +39,7 @@ class Encoder(nnx.Module):
         embedding_init: init.Initializer = init.DEFAULT,
         rngs: nnx.Rngs,
     ) -> None:
-        self.config, self.dtype = config, dtype
+        self.config, self.dtype, self.remat = config, dtype, False
         self.embed = TransformerEmbedding(
             config.vocab_size,
             config.features,
@@ -78,14 +80,16 @@ class Encoder(nnx.Module):
         Naming targets spares most of the last layer's work on the other columns.
         """
         x = self.embed(
-            rows.ids,
+            constrain(rows.ids, "scored_rows"),  # Each device looks in its own part of the table.
             segments=rows.segments,
             positions=rows.positions,
             deterministic=rngs is None,
             rngs=rngs,
         )
+        apply = nnx.remat(EncoderLayer.__call__) if self.remat else EncoderLayer.__call__
         for index, layer in enumerate(self.layers, 1):
-            x = layer(x, rows, targets if index == len(self.layers) else None, rngs)
+            wanted = targets if index == len(self.layers) else None
+            x = constrain(apply(layer, constrain(x, "rows"), rows, wanted, rngs), "rows")
         return x if self.final_norm is None else self.final_norm(x)
 
     def document_means(
@@ -116,10 +120,19 @@ class Encoder(nnx.Module):
         scores = matmul(x, table, dtype=self.dtype, transpose_right=True)
         return scores.astype(jnp.float32) + bias[None, None]
 
-    def in_precision(self, dtype: Dtype) -> "Encoder":
-        """Returns an encoder that shares these weights and multiplies in `dtype`."""
+    def in_precision(
+        self, dtype: Dtype, *, attention: Kernel = "auto", remat: bool = False
+    ) -> "Encoder":
+        """Returns an encoder that shares these weights and multiplies in `dtype`.
+
+        `attention` names a fused kernel. With `remat`, the backward pass computes each layer again
+        in place of keeping its activations.
+        """
         twin = nnx.merge(*nnx.split(self))
         twin.set_attributes(Encoder, Attention, Linear, dtype=dtype)
+        twin.remat = remat
+        for layer in twin.layers:
+            layer.attention.kernel = attention
         return twin
 
 

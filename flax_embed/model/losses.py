@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from flax_embed.data.batch import Batch
 from flax_embed.matmul import dot, transposed_dot
 from flax_embed.model.encoder import Encoder
+from flax_embed.sharding import constrain
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -22,8 +23,9 @@ def _log_partition(x: Array, table: Array, bias: Array, dtype: DTypeLike) -> Arr
 def _log_partition_forward(
     x: Array, table: Array, bias: Array, dtype: DTypeLike
 ) -> tuple[Array, tuple[Array, ...]]:
-    table = table.astype(dtype)
+    x, table = constrain(x, "scored_rows"), constrain(table.astype(dtype), "vocabulary")
     products = dot(x.astype(dtype), table, transpose_right=True)
+    products = constrain(products, "scored_rows", "vocabulary")
     shift = products.max(1) + bias.max()  # Bounds the logits without forming them.
     odds = jnp.exp(products + bias[None] - shift[:, None]).astype(dtype)
     total = odds.sum(1, dtype=jnp.float32)
@@ -37,7 +39,8 @@ def _log_partition_backward(
     # The softmax's division moves onto the small operands; a column of ones stands for the bias.
     scale = (gradient / total)[:, None]
     outputs = transposed_dot(odds, jnp.hstack([x * scale, scale]).astype(dtype))
-    return dot(odds, table) * scale, outputs[:, :-1], outputs[:, -1]
+    outputs = constrain(outputs, "vocabulary")
+    return constrain(dot(odds, table), "scored_rows") * scale, outputs[:, :-1], outputs[:, -1]
 
 
 _log_partition.defvjp(_log_partition_forward, _log_partition_backward)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from flax_embed import init
 from flax_embed.data.masking import unigram_log_probabilities
@@ -49,7 +50,7 @@ def start_at_neighbours(encoder: Encoder) -> None:
             if rotary:
                 projection.bias[...] = bias
             else:
-                rows = _turning_rows(np.asarray(bias), config.num_heads) / strength
+                rows = _turning_rows(bias, config.num_heads) / strength
                 projection.kernel[...] = projection.kernel[...].at[: len(rows)].set(rows)
 
 
@@ -57,7 +58,7 @@ def _fast_pairs(head_features: int) -> int:
     return math.ceil(init.NEIGHBOUR_SHARE * head_features / 2)
 
 
-def _write_waves(encoder: Encoder) -> float:
+def _write_waves(encoder: Encoder) -> Array | float:
     """Starts the first columns as cosines, then sines. Returns their amplitude after the norm."""
     config, layer = encoder.config, encoder.embed
     table: Any = layer.position_table
@@ -69,12 +70,12 @@ def _write_waves(encoder: Encoder) -> float:
     if layer.norm is None:
         return 1.0
     parts = layer.parts(np.arange(config.max_length) % config.vocab_size)
-    return _WAVE_AMPLITUDE / float(np.std(sum(part for part in parts if part is not None)))
+    return _WAVE_AMPLITUDE / jnp.std(sum(part for part in parts if part is not None))
 
 
-def _turning_rows(bias: np.ndarray, num_heads: int) -> np.ndarray:
+def _turning_rows(bias: Array, num_heads: int) -> Array:
     """Returns the rows that map `(cos pθ, sin pθ)` to `bias` turned by `pθ`, pair by pair."""
     first, second = bias.reshape(num_heads, 2, -1).swapaxes(0, 1)
     own_pair = np.eye(_fast_pairs(2 * first.shape[1]), first.shape[1], dtype=np.float32)
-    turned = np.array([[first, second], [-second, first]])
-    return np.einsum("pq,wmhq->wphmq", own_pair, turned).reshape(-1, len(bias))
+    turned = jnp.array([[first, second], [-second, first]])
+    return jnp.einsum("pq,wmhq->wphmq", own_pair, turned).reshape(-1, len(bias))

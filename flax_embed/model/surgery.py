@@ -107,7 +107,7 @@ class NarrowTable:
 
     def widen(self, narrow: Encoder) -> Encoder:
         """Returns the encoder with the trained rows back in the whole table."""
-        table, own = self._table.copy(), narrow.embed.embedding[...]
-        table[self._used] = np.asarray(own)
-        whole = {"embed/embedding": jax.device_put(table, own.sharding)}
+        table = self._table.copy()
+        table[self._used] = np.asarray(narrow.embed.embedding[...])
+        whole = {"embed/embedding": jax.device_put(table)}
         return rebuilt(narrow, whole, vocab_size=len(table), padding_id=self._config.padding_id)

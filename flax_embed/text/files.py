@@ -15,6 +15,7 @@ import webencodings
 from flax_embed.errors import InputError
 
 _BLOCK_BYTES = 1 << 20
+_LONGEST_LINE = 1 << 30  # Bytes. A line is held in memory whole.
 
 
 def suffix(path: Path) -> str:
@@ -65,6 +66,11 @@ def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
                     lines[0] = "".join([*unfinished, lines[0]])
                     unfinished.clear()
                 unfinished.append(rest)
+                if len(unfinished) * _BLOCK_BYTES > _LONGEST_LINE:
+                    raise InputError(
+                        f"{path}, line {number}, is longer than the limit of "
+                        f"{_LONGEST_LINE / 2**30:g} GiB. Add line breaks."
+                    )
                 number += len(lines)
                 yield from lines
         except UnicodeDecodeError as error:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from flax_embed.errors import InputError
-from flax_embed.storage import PathLike
+from flax_embed.storage import PathLike, finish_replacing
 
 _TOKENIZER_FILES = [
     "tokenizer.json",
@@ -27,6 +27,7 @@ _MODEL_FILES = [
 def locate(source: PathLike, *, weights: bool = True) -> Path:
     """Returns the folder that holds `source`, downloading it if it is a name."""
     if Path(source).is_dir():
+        finish_replacing(Path(source))
         return Path(source)
     if Path(source).exists():
         raise InputError(f"{source} is a file. Give the folder that holds it.")

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import tokenizers
+from filelock import FileLock
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from flax_embed.errors import InputError
@@ -118,7 +119,8 @@ def corpus_tokenizer(
     """Returns `train_wordpiece`'s result for a corpus, from the cache if it was learned before."""
     key = f"{_METHOD} {corpus.digest} {vocab_size} {lowercase}"
     folder = cache_folder("tokenizers") / hashlib.sha256(key.encode()).hexdigest()[:32]
-    if not (folder / "tokenizer.json").exists():
-        passages = (text for text, _ in corpus.passages())
-        train_wordpiece(passages, vocab_size, lowercase=lowercase).save(folder)
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "tokenizer.json").exists():
+            passages = (text for text, _ in corpus.passages())
+            train_wordpiece(passages, vocab_size, lowercase=lowercase).save(folder)
     return Tokenizer.load(folder)

@@ -2,7 +2,8 @@
 
 import logging
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import orbax.checkpoint.experimental.v1 as ocp
 from jaxtyping import Array
 
 from flax_embed.errors import InputError
+from flax_embed.training import hosts
 from flax_embed.training.step import TrainState
 from flax_embed.trees import map_named, named_leaves
 
@@ -44,7 +46,7 @@ class Checkpoints:
         step, arrays = int(state.step), named_leaves(state)
         if step <= max(self.steps(), default=-1):
             raise InputError(f"Cannot save step {step}: {self.folder} holds {self.steps()[-1]}.")
-        self.folder.mkdir(parents=True, exist_ok=True)
+        hosts.on_leader(lambda: self.folder.mkdir(parents=True, exist_ok=True))
         metadata = {"checksum": int(_checksum(arrays))}
         response = ocp.save_async(self.folder / str(step), arrays, custom_metadata=metadata)
         self._pending = response, step, keep
@@ -58,8 +60,18 @@ class Checkpoints:
             response.result()
         except ValueError as error:  # How TensorStore reports a full disk.
             raise OSError(f"Could not save step {step}: {str(error)[:300]}") from error
-        for old in set(self.steps()[:-_KEEP_NEWEST]).difference(keep):
-            shutil.rmtree(self.folder / str(old))
+        self._delete(lambda steps: set(steps[:-_KEEP_NEWEST]).difference(keep))
+
+    def _delete(self, choose: Callable[[list[int]], Collection[int]]) -> None:
+        """Deletes some steps, newest first, and whatever an interrupted save or deletion left."""
+
+        def delete() -> None:
+            for step in sorted(choose(self.steps()), reverse=True):
+                (self.folder / str(step)).rename(self.folder / f"{step}.deleted-tmp")
+            for unfinished in self.folder.glob("*-tmp*"):
+                shutil.rmtree(unfinished)
+
+        hosts.on_leader(delete)
 
     def load(self, step: int, like: TrainState) -> TrainState:
         """Returns a saved state, laid out as `like`. Raises `OSError` if the files are damaged."""
@@ -84,18 +96,20 @@ class Checkpoints:
 
     def resume(self, fresh: TrainState) -> TrainState:
         """Returns the newest good state, or `fresh`. Damaged newer ones are moved aside."""
+        self._delete(lambda _: ())
         for step in reversed(self.steps()):
             try:
                 return self.load(step, fresh)
             except OSError as error:
                 logger.warning("Skipping a damaged checkpoint: %s", error)
-                aside = self.folder / f"{step}.damaged"
-                shutil.rmtree(aside, ignore_errors=True)
-                (self.folder / str(step)).rename(aside)
+                hosts.on_leader(partial(self._set_aside, step))
         return fresh
 
+    def _set_aside(self, step: int) -> None:
+        aside = self.folder / f"{step}.damaged"
+        shutil.rmtree(aside, ignore_errors=True)
+        (self.folder / str(step)).rename(aside)
+
     def discard_after(self, step: int) -> None:
-        """Deletes the checkpoints past `step`, newest first."""
-        for later in reversed(self.steps()):
-            if later > step:
-                shutil.rmtree(self.folder / str(later))
+        """Deletes the checkpoints past `step`."""
+        self._delete(lambda steps: [later for later in steps if later > step])

@@ -19,9 +19,11 @@ from flax_embed.data.batch import Batch
 from flax_embed.errors import InputError
 from flax_embed.optim import warmup_stable_decay
 from flax_embed.streams import prefetched
+from flax_embed.training import hosts
 from flax_embed.training.checkpoints import Checkpoints
 from flax_embed.training.metrics import MetricsLog, Record
-from flax_embed.training.step import StepMetrics, Trainer
+from flax_embed.training.step import StepMetrics
+from flax_embed.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -72,10 +74,10 @@ def seconds_per_step(
     for rows in prefetched(batch, itertools.count()):
         jax.block_until_ready(trainer.step(rows, 0))
         times.append(time.perf_counter())
-        if times[-1] - times[0] > seconds and len(times) > 3:
+        if hosts.from_all(times[-1] - times[0] > seconds)[0] and len(times) > 3:
             break
     trainer.restart()
-    return float(np.median(np.diff(times)))
+    return float(hosts.from_all(np.median(np.diff(times)))[0])
 
 
 @contextmanager
@@ -144,7 +146,9 @@ class _Meter:
                     "The last checkpoint is intact. Try a lower `--learning-rate` in a new folder."
                 )
         now, count = time.perf_counter(), counts[finite].sum()
-        self.tokens_per_second = self.tokens / (now - (self.started or 0))
+        self.tokens_per_second = hosts.from_all(float(self.tokens)).sum().item() / (
+            now - (self.started or 0)
+        )
         return {
             "step": step,
             "loss": float(loss_sums[finite].sum() / count) if count else math.nan,
@@ -194,25 +198,22 @@ def fit(
                 evaluating = step % plan.eval_every == 0 or step == plan.steps
                 monitored = evaluating or step % plan.log_every == 0
                 meter.add(trainer.step(rows, rates[step - 1], monitor=monitored), rows)
-                stopping = stop.is_set()
-                saving = (
-                    stopping
-                    or step in (plan.decay_start, plan.steps)
-                    or (
-                        step % plan.save_every == 0
-                        if plan.save_every
-                        else time.monotonic() - saved_at > _SAVE_SECONDS
-                    )
-                )
+                # Processes must agree, so where there are several they ask only at logging steps.
+                stopping = overdue = False
+                if monitored or jax.process_count() == 1:
+                    wishes = stop.is_set(), time.monotonic() - saved_at > _SAVE_SECONDS
+                    stopping, overdue = map(any, hosts.from_all(wishes).T)
+                due = step % plan.save_every == 0 if plan.save_every else overdue
+                saving = stopping or due or step in (plan.decay_start, plan.steps)
                 if not (saving or monitored):
                     continue
                 record = meter.record(step, monitored=monitored)
                 record["learning_rate"] = plan.learning_rate * float(rates[step - 1])
-                log.add(record | (evaluate(trainer.model) if evaluating else {}))
+                log.add(record | (evaluate(trainer.whole_model()) if evaluating else {}))
                 if saving or (evaluating and step == best_step()):
                     checkpoints.save(trainer.state, keep={plan.decay_start, best_step() or 0})
                     saved_at = time.monotonic()
-                if progress is not None:
+                if progress is not None and hosts.is_leader():
                     progress(log.records[-1], plan.steps)
                 if stopping:
                     logger.warning("Stopped at step %d. The same command goes on from there.", step)

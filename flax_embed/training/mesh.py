@@ -1,27 +1,56 @@
-"""Where arrays live. One device runs the same code as many."""
+"""The mesh of devices, and putting models and batches on it."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+import psutil
+from flax import nnx
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jaxtyping import PyTree
 
 from flax_embed.errors import InputError
+from flax_embed.sharding import MESH_AXES, spec, state_layout
 
-# Logical axis to mesh axis. Any other logical axis is replicated.
-_MESH_AXES = {"rows": "data"}
+Module = TypeVar("Module", bound=nnx.Module)
 
-
-def make_mesh() -> Mesh:
-    """Returns a data-parallel mesh over every device."""
-    return jax.make_mesh((jax.device_count(),), ("data",), axis_types=(AxisType.Auto,))
+_AUTO = (AxisType.Auto,) * len(MESH_AXES)
 
 
-def sharding(mesh: Mesh, *logical_axes: str) -> NamedSharding:
-    """Returns the layout of an array whose leading axes have these names."""
-    return NamedSharding(mesh, PartitionSpec(*map(_MESH_AXES.get, logical_axes)))
+def make_mesh(sizes: str = "") -> Mesh:
+    """Returns a mesh over every device, such as "data=2,fsdp=2". `data` takes what is left over."""
+    parts = [re.fullmatch(r"\s*(\w+)\s*=\s*([1-9]\d*)\s*", p) for p in sizes.split(",") if sizes]
+    given = {part[1].lower(): int(part[2]) for part in parts if part}
+    if len(given) < len(parts) or given.keys() - MESH_AXES:
+        raise InputError(
+            f"`mesh={sizes!r}` must give sizes to some of {', '.join(MESH_AXES)}, as in "
+            "data=2,fsdp=2."
+        )
+    devices = jax.device_count()
+    given.setdefault("data", max(devices // math.prod(given.values()), 1))
+    if math.prod(given.values()) != devices:
+        raise InputError(f"`mesh={sizes!r}` must multiply to the number of devices, {devices}.")
+    return jax.make_mesh([given.get(axis, 1) for axis in MESH_AXES], MESH_AXES, _AUTO)
 
 
-def check_batch_size(mesh: Mesh, batch_size: int, micro_batches: int = 1) -> None:
+def with_all_axes(mesh: Mesh) -> Mesh:
+    """Adds the axes that a caller's mesh lacks. Any that we do not know count as `data`."""
+    if mesh.axis_names == MESH_AXES:
+        return Mesh(mesh.devices, MESH_AXES, _AUTO)
+    sizes = [mesh.shape.get(axis, 1) for axis in MESH_AXES[1:]]
+    return Mesh(mesh.devices.reshape(-1, *sizes), MESH_AXES, _AUTO)
+
+
+def device_memory() -> int:
+    """Returns the bytes that one device has. CPU devices share their host's memory."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return limit or psutil.virtual_memory().total // jax.local_device_count()
+
+
+def check_batch_size(devices: int, batch_size: int, micro_batches: int = 1) -> None:
     """Raises unless every device gets the same number of rows in every micro-batch."""
-    devices = mesh.shape[_MESH_AXES["rows"]]
     unit = devices * micro_batches
     if batch_size % unit:
         raise InputError(
@@ -29,3 +58,19 @@ def check_batch_size(mesh: Mesh, batch_size: int, micro_batches: int = 1) -> Non
             f"{micro_batches} micro-batches. Use a multiple of {unit}, "
             f"such as {-(-batch_size // unit) * unit}."
         )
+
+
+def place_batch(batch: PyTree, mesh: Mesh, micro_batches: int) -> PyTree:
+    """Deals this process's rows round the micro-batches, and puts them on its devices."""
+    check_batch_size(mesh.local_mesh.size, len(jax.tree.leaves(batch)[0]), micro_batches)
+    dealt = jax.tree.map(lambda x: x.reshape(-1, micro_batches, *x.shape[1:]).swapaxes(0, 1), batch)
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, spec(None, "rows")), dealt)
+
+
+def born_sharded(build: Callable[[], Module], mesh: Mesh) -> Module:
+    """Returns `build()`, made so that no device ever holds more than its share of the weights."""
+    if mesh.shape["data"] == mesh.size:
+        return build()  # Each device gets all of them, and compiling would only take time.
+    traced = jax.jit(build)
+    model: Module = jax.jit(traced, out_shardings=state_layout(mesh, traced.eval_shape()))()
+    return model

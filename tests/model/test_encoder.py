@@ -98,12 +98,12 @@ def test_a_fresh_encoder_looks_at_its_neighbours(arch, monkeypatch):
     fe.start_at_neighbours(encoder)
     offsets, attend = [], attention.attend
 
-    def spy(query, key, value, **options):
+    def spy(query, key, value, *rest, **options):
         scores = np.einsum("qhf,khf->hqk", query[0], key[0])
         offsets.extend(
             max(range(-9, 10), key=lambda d: np.diagonal(head, d).mean()) for head in scores
         )
-        return attend(query, key, value, **options)
+        return attend(query, key, value, *rest, **options)
 
     monkeypatch.setattr(attention, "attend", spy)
     encoder(batch_of([[np.random.default_rng(0).integers(5, 500, 128)]], 128).rows)

@@ -1,0 +1,120 @@
+"""Fits a run to its devices: the mesh, rematerialisation and micro-batches."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from flax_embed.data.batch import Batch
+from flax_embed.errors import InputError
+from flax_embed.jobs.settings import RunSettings
+from flax_embed.model import surgery
+from flax_embed.model.config import EncoderConfig
+from flax_embed.model.encoder import Encoder, abstract_encoder
+from flax_embed.training import hosts
+from flax_embed.training.mesh import check_batch_size, device_memory, make_mesh
+from flax_embed.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+_BYTES_A_PARAMETER = 16  # The weight, its gradient and two moments.
+_STATE_SHARE, _USABLE_SHARE = 0.25, 0.9  # Of a device's memory.
+
+
+def start_devices(settings: RunSettings) -> None:
+    """Joins any other hosts, and refuses a mesh or batch size that the devices cannot take."""
+    if settings.distributed or settings.coordinator:
+        hosts.join(settings.coordinator, settings.processes, settings.process_id)
+    devices = make_mesh(settings.mesh or "").size
+    if settings.batch_size is not None:
+        check_batch_size(devices, settings.batch_size, settings.micro_batches or 1)
+
+
+def whole_batch(rows: int, settings: RunSettings) -> int:
+    """Rounds a number of rows up to one that the devices and micro-batches share evenly."""
+    unit = jax.device_count() * (settings.micro_batches or 1)
+    return -(-max(rows, 1) // unit) * unit
+
+
+def _memory() -> int:
+    return int(hosts.from_all(device_memory() // 2**10).min()) * 2**10  # JAX sends 32 bits.
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _sizes(config: EncoderConfig) -> tuple[int, int]:
+    """Returns the number of parameters: in all, and in arrays with a row for each token."""
+    encoder = abstract_encoder(config)
+    every, by_token = surgery.weights(encoder), surgery.vocabulary_weights(encoder)
+    return sum(w.size for w in every.values()), sum(w.size for w in by_token.values())
+
+
+def choose_mesh(settings: RunSettings, config: EncoderConfig) -> Mesh:
+    """Returns the mesh asked for, or splits the state just enough to leave room for activations.
+
+    Where the token table is most of the model, it is split first: that spares gathering it.
+    """
+    devices = jax.device_count()
+    if settings.mesh is not None or devices == 1:
+        return make_mesh(settings.mesh or "")
+    total, table = _sizes(config)
+    room = _STATE_SHARE * _memory() / _BYTES_A_PARAMETER
+    for ways in _divisors(devices):
+        if total / ways <= room:
+            by_vocabulary = table > total / 2 and total - table + table / ways <= room
+            return make_mesh(f"{'vocab' if by_vocabulary else 'fsdp'}={ways}")
+    return make_mesh(f"fsdp={devices}")
+
+
+def _rough_bytes(config: EncoderConfig, batch: Batch) -> float:
+    """A generous estimate of a step's memory on each device, were nothing split but the rows."""
+    rows, length = batch.rows.ids.shape
+    a_token = 24 * config.features + 8 * config.mlp_features + 4 * config.num_heads * length
+    a_row = config.num_layers * length * a_token + 4 * batch.targets.shape[1] * config.vocab_size
+    weights = config.features * (config.vocab_size + 16 * config.num_layers * config.features)
+    return 4 * rows * a_row / jax.local_device_count() + 2 * _BYTES_A_PARAMETER * weights
+
+
+def fit_memory(
+    settings: Any,
+    config: EncoderConfig,
+    batch: Batch,
+    make_trainer: Callable[[Encoder, Any], Trainer],
+) -> Any:
+    """Decides `micro_batches` and `remat`, by compiling the step where there is any doubt.
+
+    Accumulation comes first, since it repeats no work. Neither changes what a step computes.
+    """
+    available = _USABLE_SHARE * _memory()
+    chosen = settings.decide(micro_batches=1, remat=False)
+    if _rough_bytes(config, batch) <= available:
+        return chosen
+    options = _divisors(settings.batch_size // jax.device_count())
+    while True:
+        memory = make_trainer(abstract_encoder(config), chosen).memory(batch)
+        if (needed := sum(memory.values())) <= available:
+            if chosen.remat or chosen.micro_batches > 1:
+                logger.info(
+                    "To fit the device: %d micro-batches, %s rematerialisation",
+                    chosen.micro_batches,
+                    "with" if chosen.remat else "without",
+                )
+            return chosen
+        room = available - memory["weights"] - memory["optimizer"]
+        if room > 0 and settings.micro_batches is None and chosen.micro_batches < options[-1]:
+            least = chosen.micro_batches * memory["gradients_and_activations"] / room
+            passes = next((n for n in options if n >= least), options[-1])
+            chosen = dataclasses.replace(chosen, micro_batches=passes)
+        elif room > 0 and settings.remat is None and not chosen.remat:
+            chosen = dataclasses.replace(chosen, remat=True)
+        else:
+            raise InputError(
+                f"A step needs {needed / 1e9:.3g} GB on each device, which has "
+                f"{available / 1e9:.3g} GB to give. Use a smaller `--size` or `--max-length`, more "
+                "devices, or leave `--mesh`, `--micro-batches` and `--remat` unset."
+            )

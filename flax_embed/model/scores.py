@@ -1,0 +1,77 @@
+"""Who may attend to whom, and the softmax over one stretch of keys."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax.typing import Dtype
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from flax_embed import ops
+from flax_embed.matmul import matmul
+from flax_embed.positions import alibi_bias
+
+LOWEST = float(jnp.finfo(jnp.float32).min)
+
+
+class Places(NamedTuple):
+    """Where some queries or keys stand."""
+
+    columns: Int[Array, "*rows tokens"]
+    documents: Int[Array, "*rows tokens"]
+    positions: Int[Array, "*rows tokens"]
+
+
+class Partial(NamedTuple):
+    """Sums over some keys, of the weights `exp(score - shift)`: with the values, and alone."""
+
+    mixed: Float[Array, "*rows heads queries features"]
+    total: Float[Array, "*rows heads queries 1"]
+    shift: Float[Array, "*rows heads queries 1"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """What is fixed about one layer's attention."""
+
+    dtype: Dtype = jnp.float32
+    window: int | None = None
+    """Columns seen to each side."""
+    alibi: bool = False
+    dropout: float = 0.0
+
+    def allowed(self, queries: Places, keys: Places) -> Bool[Array, "*rows 1 queries keys"]:
+        """Attention stays within a document. Padding is one too, so every query has a key."""
+        mask = queries.documents[..., :, None] == keys.documents[..., None, :]
+        if self.window is not None:
+            mask &= abs(queries.columns[..., :, None] - keys.columns[..., None, :]) <= self.window
+        return mask[..., None, :, :]
+
+    def bias(self, heads: int, queries: Places, keys: Places) -> Array | None:
+        """Returns what is added to the scores, if anything."""
+        return alibi_bias(heads, queries.positions, keys.positions) if self.alibi else None
+
+    def partial(
+        self,
+        query: Float[Array, "*rows heads queries features"],
+        key: Float[Array, "*rows heads keys features"],
+        value: Float[Array, "*rows heads keys features"],
+        places: tuple[Places, Places],
+        dropout_key: PRNGKeyArray | None,
+        shift: Array | None = None,
+    ) -> Partial:
+        """Attends with a scaled `query`. The softmax is float32, and its division left undone.
+
+        Dividing the result, not the weights, spares passes over the largest array.
+        """
+        scores = matmul(query, key, dtype=self.dtype, transpose_right=True).astype(jnp.float32)
+        if (bias := self.bias(query.shape[-3], *places)) is not None:
+            scores += bias
+        scores = jnp.where(self.allowed(*places), scores, LOWEST)
+        if shift is None:
+            shift = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - shift)
+        kept = weights if dropout_key is None else ops.dropout(weights, self.dropout, dropout_key)
+        mixed = matmul(kept, value, dtype=self.dtype).astype(jnp.float32)
+        return Partial(mixed, weights.sum(-1, keepdims=True), shift)

@@ -1,0 +1,79 @@
+"""Several processes as one run. With a single process, each function here is trivial.
+
+All processes must make the same calls in the same order.
+"""
+
+import logging
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jaxtyping import PyTree
+
+from flax_embed.errors import InputError
+
+_MESSAGE_BYTES = 1024
+
+
+def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Connects to the other processes. Cloud TPU and Slurm supply whatever is None."""
+    if not jax.distributed.is_initialized():
+        try:
+            # Left to itself, the coordinator would listen on every interface.
+            jax.distributed.initialize(
+                coordinator, processes, process_id, coordinator_bind_address=coordinator
+            )
+        except (ValueError, RuntimeError) as error:
+            raise InputError(
+                f"Could not join the other processes: {str(error)[:200]} Outside Cloud TPU and "
+                "Slurm, give `--coordinator`, `--processes` and `--process-id`."
+            ) from None
+    if not is_leader():
+        logging.getLogger("flax_embed").setLevel(logging.ERROR)
+
+
+def is_leader() -> bool:
+    """Whether this is the one process that logs and writes files."""
+    return jax.process_index() == 0
+
+
+def share(rows: int) -> slice:
+    """Returns the rows of a batch that this process loads."""
+    size = rows // jax.process_count()
+    return slice(jax.process_index() * size, (jax.process_index() + 1) * size)
+
+
+def from_all(value: object) -> np.ndarray:
+    """Waits for every process, and stacks their numbers."""
+    if jax.process_count() == 1:
+        return np.asarray(value)[None]
+    return multihost_utils.process_allgather(np.asarray(value))
+
+
+def on_leader(action: Callable[[], object]) -> None:
+    """Runs `action` on the leader while the others wait. If it fails, all of them raise."""
+    from_all(0)  # The others may still be reading what it is about to change.
+    message = np.zeros(_MESSAGE_BYTES, np.uint8)
+    try:
+        if is_leader():
+            action()
+    except Exception as error:
+        text = (str(error) or repr(error)).encode(errors="replace")[:_MESSAGE_BYTES]
+        message[: len(text)] = list(text)
+        raise
+    finally:
+        message = from_all(message)[0]
+    if message.any():
+        raise InputError(message.tobytes().rstrip(b"\0").decode(errors="replace"))
+
+
+def gathered(tree: PyTree) -> PyTree:
+    """Returns a copy of sharded arrays that is whole on this process's first device."""
+
+    def whole(x: jax.Array) -> np.ndarray:
+        if x.is_fully_addressable or x.is_fully_replicated:
+            return np.array(x)
+        return multihost_utils.process_allgather(x, tiled=True)
+
+    return jax.tree.map(lambda x: jax.device_put(whole(x)), tree)

@@ -1,0 +1,133 @@
+"""The step compiled for a mesh, and a thin object that holds its state."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import PyTree
+
+from flax_embed.sharding import spec, state_layout
+from flax_embed.training import hosts
+from flax_embed.training.mesh import make_mesh, place_batch, with_all_axes
+from flax_embed.training.step import (
+    Objective,
+    Probe,
+    StepMetrics,
+    TrainState,
+    initial_state,
+    train_step,
+)
+
+
+class Trainer:
+    """Trains an NNX model on an objective, over every device of a mesh.
+
+    The trainer takes over the model's arrays; read the trained model back from `model`. A model
+    that holds only shapes allocates nothing, and can be asked for its `memory`.
+
+    Args:
+      model: Any NNX module that keeps no random state.
+      optimizer: Any Optax transformation.
+      objective: See `Objective`; for an `Encoder`, `task_loss`.
+      micro_batches: Splits each batch into this many passes, to save memory.
+      seed: Of dropout.
+      mesh: From `make_mesh`. By default every device holds all of the state.
+      probe: See `Probe`. Its results join the monitors.
+    """
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        optimizer: optax.GradientTransformation,
+        objective: Objective,
+        *,
+        micro_batches: int = 1,
+        seed: int = 0,
+        mesh: Mesh | None = None,
+        probe: Probe | None = None,
+    ) -> None:
+        self.mesh = make_mesh() if mesh is None else with_all_axes(mesh)
+        self.micro_batches = micro_batches
+        self._graphdef = nnx.graphdef(model)
+        weights = nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
+        start = jax.jit(partial(initial_state, optimizer=optimizer))
+        shapes = start.eval_shape(*weights)
+        layout, everywhere = state_layout(self.mesh, shapes), NamedSharding(self.mesh, spec())
+        self._start = jax.jit(start, donate_argnums=(0, 1), out_shardings=layout)
+        self._key = jax.device_put(
+            np.asarray(jax.random.key_data(jax.random.key(seed))), everywhere
+        )
+
+        def step(state: TrainState, batch: PyTree, key: jax.Array, *scalars: jax.Array) -> Any:
+            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+                return train_step(
+                    state,
+                    batch,
+                    jax.random.wrap_key_data(key),
+                    *scalars,
+                    graphdef=self._graphdef,
+                    objective=objective,
+                    optimizer=optimizer,
+                    probe=probe,
+                )
+
+        self._step = jax.jit(step, donate_argnums=0, out_shardings=(layout, everywhere))
+        self.state: TrainState
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(weights)):
+            self.state = jax.tree.map(lambda x, to: x.update(sharding=to), shapes, layout)
+        else:
+            self.state = self._start(*jax.device_put(weights, layout[:2]))
+
+    @property
+    def model(self) -> Any:
+        """The model as it is now. The next step reuses its arrays, so ask again after that."""
+        return nnx.merge(self._graphdef, self.state.params, self.state.frozen)
+
+    def whole_model(self) -> Any:
+        """The model on one device of this process, to score or save. All processes must ask."""
+        if self.mesh.size == 1:
+            return self.model
+        return nnx.merge(self._graphdef, *hosts.gathered(self.state[:2]))
+
+    def restart(self) -> None:
+        """Keeps the weights, and goes back to step 0 with a fresh optimiser."""
+        self.state = self._start(self.state.params, self.state.frozen)
+
+    def step(self, batch: PyTree, rate: float = 1.0, *, monitor: bool = False) -> StepMetrics:
+        """Starts one update on a batch of arrays whose first axis is rows, and returns at once.
+
+        With several processes, each passes its own share of the rows.
+
+        `rate` multiplies the update. A schedule applied this way is not compiled in, so runs of
+        any length share one program. `monitor` asks for the statistics of `fe.monitors`.
+        """
+        self.state, metrics = self._step(*self._arguments(batch, rate, monitor))
+        return metrics
+
+    def _arguments(
+        self, batch: PyTree, rate: float = 1.0, monitor: bool = False
+    ) -> tuple[Any, ...]:
+        placed = place_batch(batch, self.mesh, self.micro_batches)
+        return self.state, placed, self._key, np.float32(rate), np.bool_(monitor)
+
+    def trace(self, batch: PyTree) -> jax.stages.Traced:
+        """Returns the step for batches like this one, to lower, compile or read."""
+        return self._step.trace(*self._arguments(batch))
+
+    def memory(self, batch: PyTree) -> dict[str, int]:
+        """Returns the bytes that a step needs on each device, by compiling it."""
+
+        def size(tree: PyTree) -> int:
+            shards = [(x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(tree)]
+            return sum(int(np.prod(shape)) * dtype.itemsize for shape, dtype in shards)
+
+        analysis: Any = self.trace(batch).lower().compile().memory_analysis()
+        return {
+            "weights": size(self.state[:2]),
+            "optimizer": size(self.state.optimizer),
+            "gradients_and_activations": analysis.temp_size_in_bytes,
+        }

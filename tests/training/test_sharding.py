@@ -1,0 +1,193 @@
+import re
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import flax_embed as fe
+from flax_embed.jobs import fitting
+from flax_embed.jobs.settings import TrainSettings
+from flax_embed.model.encoder import abstract_encoder
+from flax_embed.model.probe import probe
+from flax_embed.trees import named_leaves
+from support import QUICK, batch_of, small_encoder
+
+VOCABULARY = 1002  # Like 30,522, it does not divide by 4.
+ONE_DEVICE = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("data",))
+
+
+def batch(step, length=16):
+    rng = np.random.default_rng(step)
+    sizes = rng.integers(1, length // 2, (8, 2))
+    return batch_of([[rng.integers(5, VOCABULARY, n) for n in row] for row in sizes], length)
+
+
+def trainer_on(mesh, *, remat=False, **changes):
+    model = small_encoder(vocab_size=VOCABULARY, dropout=0.1, **changes)
+    optimizer = fe.optim.embedding_groups(1e-3, optimizer="muon")
+    mesh = ONE_DEVICE if mesh is None else fe.make_mesh(mesh)
+    return fe.Trainer(
+        model.in_precision("float32", remat=remat), optimizer, fe.task_loss, mesh=mesh
+    )
+
+
+def losses(trainer, length=16, steps=10):
+    metrics = [jax.device_get(trainer.step(batch(step, length))) for step in range(steps)]
+    return [m.loss_sum / m.targets for m in metrics]
+
+
+@pytest.fixture(scope="module")
+def alone():
+    return losses(trainer_on(None))
+
+
+@pytest.mark.parametrize(
+    ("mesh", "remat"),
+    [("data=4", False), ("fsdp=4", False), ("vocab=4", False), ("fsdp=2,vocab=2", True)],
+)
+def test_ten_steps_under_each_mesh_equal_one_device_s(alone, mesh, remat):
+    trainer = trainer_on(mesh, remat=remat)
+    assert losses(trainer) == pytest.approx(alone, abs=1e-4)
+    assert trainer.whole_model().embed.embedding.shape == (VOCABULARY, 32)
+
+    # No device ever holds all the logits, nor receives any: 128 targets by the vocabulary.
+    program = trainer.trace(batch(0)).lower().compile().as_text()
+    assert not re.search(r"\[(128,100[24]|100[24],128|8,16,100[24])\]", program)
+    moved = re.findall(r"= \S*\[([\d,]+)\]\S* all-(?:gather|to-all)", program)
+    assert not [shape for shape in moved if re.search(r"^(128|64),(251|501|100[24])$", shape)]
+
+
+def test_tiled_attention_is_split_by_rows():
+    options = {"max_length": 300, "attention_dropout": 0.1}
+    one, four = (losses(trainer_on(mesh, **options), 300, 2) for mesh in (None, "fsdp=2"))
+    assert four == pytest.approx(one, abs=1e-4)
+
+
+def held_share(tree):
+    leaves = jax.tree.leaves(tree)
+    return sum(x.addressable_data(0).nbytes for x in leaves) / sum(x.nbytes for x in leaves)
+
+
+def test_state_is_born_sharded_and_moments_lie_like_their_weights():
+    config = fe.EncoderConfig.preset("bert", vocab_size=30522)
+
+    def build():
+        fe.start_at_neighbours(encoder := fe.Encoder(config, rngs=nnx.Rngs(0)))
+        return encoder
+
+    model = fe.born_sharded(build, mesh := fe.make_mesh("fsdp=4"))
+    assert held_share(model) < 0.3
+    np.testing.assert_allclose(model.embed.embedding[...], build().embed.embedding[...], atol=1e-7)
+    state = fe.Trainer(model, optax.adam(1), fe.task_loss, mesh=mesh).state
+    assert held_share(state) < 0.3
+    arrays = named_leaves(state)
+    assert (
+        arrays["optimizer/0/nu/embed/embedding"].sharding
+        == arrays["params/embed/embedding"].sharding
+    )
+
+
+@pytest.mark.parametrize("mesh", ["data=3", "fsdp=3", "fsdp=8", "model=4", "fsdp", "data=2,data=2"])
+def test_a_bad_mesh_is_refused(mesh):
+    with pytest.raises(fe.InputError, match=f"mesh='{mesh}'"):
+        fe.make_mesh(mesh)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "size", "vocabulary", "expected"),
+    [
+        (16, "base", 30522, (4, 1, 1)),
+        (16, "large", 30522, (2, 2, 1)),
+        (12, "base", 250_002, (2, 1, 2)),
+        (1, "large", 30522, (1, 4, 1)),
+    ],
+)
+def test_the_default_mesh(monkeypatch, gigabytes, size, vocabulary, expected):
+    monkeypatch.setattr(fitting, "device_memory", lambda: gigabytes * 10**9)
+    config = fe.EncoderConfig.preset("bert", size, vocab_size=vocabulary)
+    assert fitting.choose_mesh(TrainSettings(), config).devices.shape == expected
+
+
+def test_a_dry_run_allocates_nothing_and_foretells_the_run(corpus, tmp_path, monkeypatch):
+    settings, compiled = QUICK | {"mesh": "fsdp=4", "steps": 1}, []
+    before = sum(x.nbytes for x in jax.live_arrays())
+    memory = fe.Trainer.memory
+
+    def measure(trainer, batch):
+        assert sum(x.nbytes for x in jax.live_arrays()) < before + 100_000
+        return memory(trainer, batch)
+
+    def step(trainer, batch, *_, step=fe.Trainer.step, **options):
+        compiled.append(trainer.trace(batch).lower().compile().memory_analysis())
+        return step(trainer, batch, **options)
+
+    monkeypatch.setattr(fe.Trainer, "memory", measure)
+    monkeypatch.setattr(fe.Trainer, "step", step)
+    plan = fe.dry_run(corpus, **settings)
+    fe.train(corpus, tmp_path, **settings)
+    (real,) = compiled
+    total = real.argument_size_in_bytes + real.temp_size_in_bytes
+    total += real.output_size_in_bytes - real.alias_size_in_bytes
+    assert sum(plan["bytes_per_device"].values()) == pytest.approx(total, rel=0.02)
+    assert plan["mesh"] == {"data": 1, "fsdp": 4, "vocab": 1}
+
+
+def test_what_does_not_fit_is_accumulated_and_then_refused(corpus, monkeypatch):
+    settings = {"max_length": 128, "batch_size": 256, "precision": "float32", "mesh": "data=4"}
+    monkeypatch.setattr(fitting, "device_memory", lambda: 60 * 10**6)
+    plan = fe.dry_run(corpus, **settings)
+    assert plan["settings"]["micro_batches"] > 1
+    assert sum(plan["bytes_per_device"].values()) < 60 * 10**6
+    monkeypatch.setattr(fitting, "device_memory", lambda: 10**6)
+    with pytest.raises(fe.InputError, match=r"A step needs .* GB on each device"):
+        fe.dry_run(corpus, **settings)
+
+
+def test_rematerialising_saves_memory():
+    config = fe.EncoderConfig.preset(vocab_size=VOCABULARY, num_layers=6, features=32)
+    kept, recomputed = (
+        fe.Trainer(
+            abstract_encoder(config).in_precision("float32", remat=remat),
+            optax.sgd(1),
+            fe.task_loss,
+        ).memory(batch(0, 256))["gradients_and_activations"]
+        for remat in (False, True)
+    )
+    assert recomputed < 0.7 * kept
+
+
+@pytest.mark.parametrize(
+    ("platform", "backend", "kernel", "call"),
+    [
+        ("cuda", "gpu", "auto", "dot_general"),
+        ("cuda", "gpu", "cudnn", "__cudnn$fmhaScaleBiasSoftmaxBackward"),
+        ("tpu", "tpu", "splash", "tpu_custom_call"),
+    ],
+)
+def test_the_whole_step_lowers_for_accelerators(monkeypatch, platform, backend, kernel, call):
+    config = fe.EncoderConfig.preset(vocab_size=VOCABULARY, num_layers=3, local_layers=(1,))
+    trainer = fe.Trainer(
+        abstract_encoder(config).in_precision("bfloat16", attention=kernel, remat=True),
+        fe.optim.embedding_groups(1e-3, optimizer="muon", muon_dtype="bfloat16"),
+        fe.task_loss,
+        mesh=fe.make_mesh("fsdp=2,vocab=2"),
+        probe=probe,
+    )
+    arguments = trainer._arguments(batch(0, 256))
+    # Stand in for what JAX would ask of the hardware.
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    cudnn = "jax._src.cudnn.fused_attention_stablehlo."
+    monkeypatch.setattr(cudnn + "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(cudnn + "check_compute_capability", lambda _: True)
+    monkeypatch.setattr(cudnn + "is_cuda_compute_capability_equal", lambda _: False, raising=False)
+    names = ["__cudnn$fmhaScaleBiasSoftmax", call, "CustomSPMDPartitioning"]
+    allowed = map(jax.export.DisabledSafetyCheck.custom_call, names)
+    try:
+        export = jax.export.export(
+            trainer._step, platforms=[platform], disabled_checks=list(allowed)
+        )
+        assert call in export(*arguments).mlir_module()
+    finally:
+        jax.clear_caches()  # Nothing traced for another backend may be reused.

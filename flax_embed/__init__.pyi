@@ -6,6 +6,7 @@ from . import optim as optim
 from . import positions as positions
 from . import tables as tables
 from . import testing as testing
+from .contexts import from_contexts as from_contexts
 from .data.batch import Batch as Batch
 from .data.batch import Rows as Rows
 from .data.cache import tokenize as tokenize

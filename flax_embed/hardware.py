@@ -1,16 +1,12 @@
 """What this machine is good at, and process-wide settings that a program may opt into."""
 
-import ctypes
-import platform
 from pathlib import Path
 
 import jax
 
+from flax_embed.allocator import keep_freed_memory
 from flax_embed.options import Precision
 from flax_embed.storage import cache_folder
-
-# Parameter numbers from glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def fastest_precision() -> Precision:
@@ -30,21 +26,14 @@ def tokens_per_batch() -> int:
     return 2048 if jax.default_backend() == "cpu" else 16_384
 
 
-def keep_freed_memory() -> None:
-    """Stops glibc from unmapping large buffers, whose pages each CPU step would fault in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
-        mallopt(_M_ARENA_MAX, 1)
-
-
 def tune_process() -> None:
     """Keeps freed memory for reuse and compiled programs on disk, for the whole process.
 
     The command line calls this; importing the library never does. Call it before JAX computes.
     """
     keep_freed_memory()
+    # Only the main thread's heap can keep a buffer as large as a step's, so the step runs there.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

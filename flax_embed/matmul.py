@@ -9,6 +9,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -39,9 +40,9 @@ def matmul(
 
 def _row_major(x: Array) -> Array:
     """Lays `x` out afresh. XLA gives a transposed view only to its float32 kernels."""
-    if jax.default_backend() != "cpu" or split_mesh():  # Flattening would gather the shards.
+    if jax.default_backend() != "cpu" or split_mesh():  # The constraint would gather shards.
         return x
-    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 def dot(left: Array, right: Array, transpose_right: bool = False) -> Array:

@@ -39,13 +39,13 @@ def row_norms(table: Float[Array, "rows features"]) -> Monitors:
 
 
 def sample_rows(params: PyTree, match: Match = TABLES) -> dict[str, Array]:
-    """Returns about 256 evenly spaced rows of each table, by path.
+    """Returns up to 256 evenly spaced rows of each table, by path.
 
     Keeping these across an update, and not whole tables, lets the update happen in place.
     """
     leaves = named_leaves(params)
     chosen = sorted(select(match, params, required=False))
-    return {path: leaves[path][:: max(len(leaves[path]) // _SAMPLE_ROWS, 1)] for path in chosen}
+    return {path: leaves[path][:: len(leaves[path]) // _SAMPLE_ROWS + 1] for path in chosen}
 
 
 def update_ratio(before: Float[Array, "*shape"], after: Float[Array, "*shape"]) -> Array:

@@ -21,6 +21,7 @@ _LAYOUT = 1  # Part of the cache key: raise it when the files below change.
 _CHUNK_CHARACTERS = 1 << 18
 _MOST_HELD_OUT = 100_000
 _MANY_DOCUMENTS = 100
+_STRETCH = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,6 +47,20 @@ class TokenizedText:
         """Returns the documents' lengths with their special tokens: p50, p90, p99 and max."""
         lengths = np.percentile(self.ends - self.starts + 2, [50, 90, 99, 100], method="higher")
         return dict(zip(("p50", "p90", "p99", "max"), lengths.tolist(), strict=True))
+
+    def sample(self, tokens: int = 12_000_000) -> np.ndarray:
+        """Returns the documents' ids end to end: all, or stretches of about `tokens` in all."""
+        stride = max(len(self.ids) * _STRETCH // tokens, _STRETCH)
+        stretches = []
+        for low in range(0, len(self.ids), stride):
+            ids = self.ids[low : low + _STRETCH]
+            near = slice(*np.searchsorted(self.ends, [low, low + len(ids)]) + np.array([0, 1]))
+            opened, closed = (
+                np.bincount((edges[near] - low).clip(0, len(ids)), minlength=len(ids) + 1)
+                for edges in (self.starts, self.ends)
+            )
+            stretches.append(ids[np.cumsum(opened - closed)[:-1] > 0])
+        return np.concatenate(stretches)
 
     def hold_out(self, share: float = 0.05) -> tuple[Self, Self]:
         """Splits into training text and a held-out `share`, of at most 100,000 tokens.
@@ -98,7 +113,8 @@ def tokenize(
     if not (counts if allow_unknown else counts[tokenizer.ordinary_ids]).any():
         raise InputError(f"{corpus.name} holds no text that the tokenizer knows.")
     ids = np.asarray(np.memmap(folder / "ids", dtype, "r"))
-    bounds = np.unique(np.r_[np.fromfile(folder / "starts", "<i8"), len(ids)])  # None is empty.
+    bounds = np.r_[np.fromfile(folder / "starts", "<i8"), len(ids)]
+    bounds = bounds[np.diff(bounds, prepend=-1) > 0]  # Drops the empty documents.
     return TokenizedText(
         ids,
         bounds[:-1],

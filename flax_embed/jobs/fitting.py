@@ -88,7 +88,7 @@ def fit_memory(
 ) -> Any:
     """Decides `micro_batches` and `remat`, by compiling the step where there is any doubt.
 
-    Accumulation comes first, since it repeats no work. Neither changes what a step computes.
+    Accumulation comes first, since it repeats no work.
     """
     available = _USABLE_SHARE * _memory()
     chosen = settings.decide(micro_batches=1, remat=False)

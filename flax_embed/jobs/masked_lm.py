@@ -19,6 +19,7 @@ from flax_embed.jobs.running import Course, gentle_optimizer
 from flax_embed.jobs.settings import MaskedLMSettings
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
+from flax_embed.model.losses import task_loss
 from flax_embed.streams import chunked
 from flax_embed.text.corpus import Corpus, Paths
 from flax_embed.text.tokenizer import Tokenizer
@@ -80,6 +81,7 @@ def for_trained_weights(settings: Settings, config: EncoderConfig) -> Settings:
         settings.decide(
             max_length=min(config.max_length, default_length()),
             mask_rate=0.15,
+            negatives=0,
             **gentle_optimizer(config),
         )
     )
@@ -117,6 +119,7 @@ def course(
             rate=settings.mask_rate,
             seed=settings.seed,
         ),
+        objective=partial(task_loss, negatives=settings.negatives),
         evaluate=evaluate,
         counts=text.counts,
         steps_per_epoch=len(packed) / settings.batch_size,

@@ -16,7 +16,9 @@ from flax_embed.jobs.settings import RunSettings, read_toml
 from flax_embed.storage import LOCK, PathLike, clear_scratch, contents, write_text
 from flax_embed.training import hosts
 
-FORMAT = 1
+FORMAT = 2
+# What the runs of each older format did, in the settings that came after them.
+_IMPLIED: dict[int, dict[str, Any]] = {1: {"negatives": 0, "muon_head": False}}
 Settings = TypeVar("Settings", bound=RunSettings)
 
 
@@ -43,12 +45,10 @@ class RunFolder(Generic[Settings]):
             raise InputError(f"{path} does not hold a run of `{command}`. Choose a new folder.")
         self.earlier = {**stored["run"], "steps": stored["settings"]["steps"]}
         self._earlier_inputs = stored["inputs"]
+        recorded = _IMPLIED.get(stored["format"], {}) | stored["settings"]
         differences, inherited = [], {}
         for field in dataclasses.fields(settings):
-            now, then = (
-                getattr(settings, field.name),
-                stored["settings"].get(field.name, field.default),
-            )
+            now, then = getattr(settings, field.name), recorded.get(field.name, field.default)
             if not field.metadata["free"]:
                 inherited[field.name] = then
                 if now is not None and now != then:

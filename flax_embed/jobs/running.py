@@ -26,11 +26,13 @@ from flax_embed.model.encoder import Encoder
 from flax_embed.model.fused import check_kernel
 from flax_embed.model.losses import task_loss
 from flax_embed.model.probe import probe
+from flax_embed.optim.matching import LAYER_MATRICES
 from flax_embed.training import hosts
 from flax_embed.training.checkpoints import Checkpoints
 from flax_embed.training.loop import Outcome, Plan, Progress, fit, seconds_per_step
 from flax_embed.training.mesh import check_batch_size
 from flax_embed.training.metrics import Record, read_metrics
+from flax_embed.training.step import Objective
 from flax_embed.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -59,6 +61,7 @@ def make_optimizer(settings: Any) -> optax.GradientTransformation:
         embedding_warmup_factor=settings.embedding_warmup_factor,
         embedding_clip_norm=settings.embedding_clip_norm or None,
         muon_dtype=settings.precision,
+        matrices=LAYER_MATRICES + "|^head/dense/kernel$" * bool(settings.muon_head),
         frozen=settings.freeze,
     )
     if settings.layer_decay != 1:
@@ -84,6 +87,7 @@ class Course:
     """Of each token in the training text, for the report."""
     finish: Callable[[Encoder], Encoder] = lambda encoder: encoder
     """From the encoder in training to the one that is saved."""
+    objective: Objective = task_loss
     optimizer: Callable[[Any], optax.GradientTransformation] = make_optimizer
     decide: Callable[[Any, int], Any] = lambda settings, steps: settings
     """Decides those settings of the optimiser that depend on the number of steps."""
@@ -96,7 +100,7 @@ def make_trainer(course: Course, mesh: Mesh, encoder: Encoder, settings: Any) ->
             settings.precision, attention=settings.attention, remat=settings.remat
         ),
         course.optimizer(settings),
-        task_loss,
+        course.objective,
         micro_batches=settings.micro_batches,
         seed=settings.seed,
         mesh=mesh,

@@ -84,7 +84,8 @@ class RunSettings:
     seed: int = setting("Of weights, order, masks and dropout.", 0, least=0, below=2**31)
     dropout: float | None = setting("Dropout rate throughout.", least=0, below=1)
 
-    optimizer: options.Optimizer | None = setting("Muon acts on the layers' matrices only.")
+    optimizer: options.Optimizer | None = setting("Muon leaves tables and vectors to Adam.")
+    muon_head: bool | None = setting("Muon also takes the head's dense layer.")
     learning_rate: float | None = setting("Peak rate.", above=0)
     warmup_steps: int | None = setting("Steps over which the rate rises.", least=0)
     weight_decay: float = setting("Never on norms and biases.", 0.01, least=0)
@@ -163,6 +164,9 @@ class MaskedLMSettings(RunSettings):
 
     documents: options.Documents = setting("What a document is in a text file.", "auto")
     mask_rate: float | None = setting("Share of tokens to hide.", above=0, below=1)
+    negatives: int | None = setting(
+        "Tokens sampled for the softmax, beside the targets; 0 for all.", least=0
+    )
     whole_word: bool = setting("Hide all pieces of a word together.", False)
     terms: str | None = setting("A file of terms, each to become one token.")
 

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from flax_embed import init, tables
+from flax_embed.contexts import from_contexts
 from flax_embed.data.cache import TokenizedText
 from flax_embed.errors import InputError
 from flax_embed.inference.model import Model
@@ -52,9 +53,11 @@ def new_config(settings: Any, tokenizer: Tokenizer) -> tuple[EncoderConfig, Trai
     return config, settings.decide(**{name: getattr(config, name) for name in names})
 
 
-def _table_init(settings: Any, tokenizer: Tokenizer, counts: np.ndarray) -> init.Initializer:
-    stddev = settings.init_stddev
-    if settings.init in ("frequency", "inverse_sqrt"):
+def _table_init(settings: Any, tokenizer: Tokenizer, text: TokenizedText) -> init.Initializer:
+    stddev, counts = settings.init_stddev, text.counts
+    if settings.init == "contexts":
+        chosen = from_contexts(text.sample(), stddev)
+    elif settings.init in ("frequency", "inverse_sqrt"):
         rule: init.FrequencyRule = "relative" if settings.init == "frequency" else "inverse_sqrt"
         chosen = init.frequency_weighted(
             counts, stddev, rule=rule, special_ids=tokenizer.special_ids
@@ -86,7 +89,7 @@ def new_model(
     config: EncoderConfig, settings: TrainSettings, tokenizer: Tokenizer, text: TokenizedText
 ) -> Model:
     """Returns an untrained model that already knows the tokens' frequencies."""
-    embedding_init = _table_init(settings, tokenizer, text.counts)
+    embedding_init = _table_init(settings, tokenizer, text)
 
     def build() -> Encoder:
         encoder = Encoder(config, embedding_init=embedding_init, rngs=nnx.Rngs(settings.seed))

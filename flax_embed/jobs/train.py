@@ -166,22 +166,29 @@ def _begin(
 
 
 def _from_scratch(settings: TrainSettings) -> TrainSettings:
+    on_cpu = jax.default_backend() == "cpu"
     chosen: Any = settings.decide(
-        size="tiny" if jax.default_backend() == "cpu" else "small",
+        size="tiny" if on_cpu else "small",
         arch="modern",
         max_length=masked_lm.default_length(),
         mask_rate=0.3,
+        negatives=1024 if on_cpu else 0,
         dropout=0.0,
         optimizer="muon",
-        embedding_rate=3.0,
+        muon_head=True,
         embedding_warmup=0,
-        init="normal",
-        init_stddev=0.02,
+        init="normal" if settings.word_vectors else "contexts",
         neighbour_init=True,
     )
-    # Wider layers need a lower rate, and post-norm ones half of what pre-norm ones take.
-    rate = (2e-3 if chosen.arch == "modern" else 1e-3) * (128 / SIZES[chosen.size][1]) ** 0.5
-    return masked_lm.with_batch_size(chosen.decide(learning_rate=round(rate, 5)))
+    # Wider layers need a lower rate, and a deep post-norm stack half of a pre-norm one's.
+    narrowing = (128 / SIZES[chosen.size][1]) ** 0.5
+    informed = chosen.init == "contexts"  # Such a table should move slowly, and a random one fast.
+    chosen = chosen.decide(
+        learning_rate=round((2e-3 if chosen.arch == "modern" or chosen.size == "tiny" else 1e-3) * narrowing, 5),
+        init_stddev=round(0.05 * narrowing, 4) if informed else 0.02,
+        embedding_rate=0.75 if informed else 3.0,
+    )
+    return masked_lm.with_batch_size(chosen)
 
 
 def _continued(model: Model, settings: TrainSettings, counts: np.ndarray) -> Model:

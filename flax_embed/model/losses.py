@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from flax_embed.data.batch import Batch
 from flax_embed.matmul import dot, transposed_dot
 from flax_embed.model.encoder import Encoder
+from flax_embed.model.heads import Readout
 from flax_embed.sharding import constrain
 
 
@@ -65,13 +66,43 @@ def cross_entropy(
     return jnp.where(labels >= 0, losses.reshape(labels.shape), 0)
 
 
-def task_loss(model: Encoder, batch: Batch, rngs: nnx.Rngs | None = None) -> tuple[Array, Array]:
-    """The objective of the model's own head: squared error for regression, else cross-entropy."""
+def sample_classes(
+    readout: Readout, labels: Int[Array, "*batch"], negatives: int, key: PRNGKeyArray
+) -> tuple[Readout, Int[Array, "*batch"]]:
+    """Narrows a softmax to the labels' classes and at least `negatives` draws from the others.
+
+    Each draw's bias is corrected by its chance, so the softmax's denominator stays unbiased.
+    Draws follow the square root of `exp(bias)`, which in a masked LM tracks a token's frequency.
+    """
+    x, table, bias = readout
+    slots = jnp.arange(labels.size + negatives)
+    if len(slots) >= len(bias):
+        return readout, labels
+    present = jnp.zeros(len(bias), bool).at[labels].set(True)
+    odds = jnp.exp(0.5 * jax.lax.stop_gradient(bias - bias.max())) + 1e-6
+    edges, kept = jnp.cumsum(jnp.where(present, 0, odds)), present.sum()
+    # Evenly spaced draws from one random offset vary far less than independent ones.
+    spacing = edges[-1] / (len(slots) - kept).astype(jnp.float32)
+    points = ((slots - kept).astype(jnp.float32) + jax.random.uniform(key, maxval=0.999)) * spacing
+    drawn = jnp.searchsorted(edges, points, side="right").clip(max=len(bias) - 1)
+    classes = jnp.where(slots < kept, jnp.flatnonzero(present, size=len(slots)), drawn)
+    correction = jnp.where(slots < kept, 0, jnp.log(spacing / odds[classes]))
+    return Readout(x, table[classes], bias[classes] + correction), jnp.cumsum(present)[labels] - 1
+
+
+def task_loss(
+    model: Encoder, batch: Batch, rngs: nnx.Rngs | None = None, *, negatives: int = 0
+) -> tuple[Array, Array]:
+    """The objective of the model's own head: squared error for regression, else cross-entropy.
+
+    With `negatives` and `rngs`, the cross-entropy is an estimate; see `sample_classes`.
+    """
     if model.config.task == "regression":
-        losses = jnp.square(
-            model.logits(batch.rows, batch.targets, rngs=rngs)[..., 0] - batch.labels
-        )
+        outputs = model.logits(batch.rows, batch.targets, rngs=rngs)
+        losses = jnp.square(outputs[..., 0] - batch.labels)
     else:
-        readout = model.readout(batch.rows, batch.targets, rngs=rngs)
-        losses = cross_entropy(*readout, batch.labels, dtype=model.dtype)
+        readout, labels = model.readout(batch.rows, batch.targets, rngs=rngs), batch.labels
+        if negatives and rngs is not None:
+            readout, labels = sample_classes(readout, labels, negatives, rngs.dropout())
+        losses = cross_entropy(*readout, labels, dtype=model.dtype)
     return (losses * batch.weights).sum(), batch.weights.sum()

@@ -14,7 +14,9 @@ from flax_embed.errors import InputError
 from flax_embed.model.encoder import Encoder
 from flax_embed.positions import frequencies
 
-_WAVE_AMPLITUDE = 0.1
+_WAVE_FACTOR = 4  # The waves' amplitude over the token table's spread.
+_GAIN = 2.2
+_CONTENT_FACTOR = 0.3  # On the random query and key matrices, whose noise would hide the neighbour.
 
 
 def start_at_unigram(encoder: Encoder, counts: np.ndarray) -> None:
@@ -43,10 +45,12 @@ def start_at_neighbours(encoder: Encoder) -> None:
                 role,
                 config.num_heads,
                 layer=index,
+                gain=_GAIN,
                 base=layer.attention.position_base,
                 layout=config.position_layout if rotary else "halves",
                 scale=config.position_scale if rotary else 1,
             )(jax.random.key(0), (config.features,))
+            projection.kernel[...] *= _CONTENT_FACTOR
             if rotary:
                 projection.bias[...] = bias
             else:
@@ -65,12 +69,14 @@ def _write_waves(encoder: Encoder) -> Array | float:
     head_features = config.features // config.num_heads
     steps = frequencies(head_features, config.position_base)[: _fast_pairs(head_features)]
     angles = np.outer(np.arange(len(table[...])), steps)
-    waves = _WAVE_AMPLITUDE * np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32)
+    ids = np.arange(config.max_length) % config.vocab_size
+    amplitude = _WAVE_FACTOR * jnp.std(layer.parts(ids)[0])
+    waves = amplitude * np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32)
     table[...] = table[...].at[:, : waves.shape[1]].set(waves)
     if layer.norm is None:
         return 1.0
-    parts = layer.parts(np.arange(config.max_length) % config.vocab_size)
-    return _WAVE_AMPLITUDE / jnp.std(sum(part for part in parts if part is not None))
+    parts = layer.parts(ids)
+    return amplitude / jnp.std(sum(part for part in parts if part is not None))
 
 
 def _turning_rows(bias: Array, num_heads: int) -> Array:

@@ -50,13 +50,18 @@ def train_step(
     key: PRNGKeyArray,
     rate: Array,
     monitor: Array,
+    before: dict[str, Array],
     *,
     graphdef: nnx.GraphDef,
     objective: Objective,
     optimizer: optax.GradientTransformation,
     probe: Probe | None,
 ) -> tuple[TrainState, StepMetrics]:
-    """Makes one update, scaled by `rate`. A gradient that is not finite changes nothing."""
+    """Makes one update, scaled by `rate`. A step that is not finite changes nothing.
+
+    If `monitor` is true, `before` must be `monitors.sample_rows` of the state's parameters. Read
+    in here, they would cost every step a copy of each table.
+    """
 
     def model(params: nnx.State) -> Any:
         # Fresh variables belong to the trace that asks for them, as NNX's transforms require.
@@ -69,7 +74,8 @@ def train_step(
     count = len(jax.tree.leaves(micro_batches)[0])
     keys = jax.random.split(jax.random.fold_in(key, state.step), count)
     sums, gradient = mean_gradient(loss_fn, state.params, (micro_batches, keys))
-    norm = optax.tree.norm(gradient)
+    # Waiting for the loss also spares a copy: nothing reads the old weights once it is known.
+    norm = jnp.where(jnp.isfinite(sums[0]), optax.tree.norm(gradient), jnp.nan)
 
     def update() -> tuple[nnx.State, optax.OptState]:
         updates, moments = optimizer.update(gradient, state.optimizer, state.params)
@@ -82,7 +88,6 @@ def train_step(
         first = jax.tree.map(lambda x: x[0], micro_batches)
         return seen | probe(model(params), first)
 
-    before = monitors.sample_rows(state.params)
     params, moments = jax.lax.cond(
         jnp.isfinite(norm), update, lambda: (state.params, state.optimizer)
     )

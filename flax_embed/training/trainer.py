@@ -10,6 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
+from flax_embed import monitors
 from flax_embed.sharding import spec, state_layout
 from flax_embed.training import hosts
 from flax_embed.training.mesh import make_mesh, place_batch, with_all_axes
@@ -62,13 +63,13 @@ class Trainer:
             np.asarray(jax.random.key_data(jax.random.key(seed))), everywhere
         )
 
-        def step(state: TrainState, batch: PyTree, key: jax.Array, *scalars: jax.Array) -> Any:
+        def step(state: TrainState, batch: PyTree, key: jax.Array, *rest: PyTree) -> Any:
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
                 return train_step(
                     state,
                     batch,
                     jax.random.wrap_key_data(key),
-                    *scalars,
+                    *rest,
                     graphdef=self._graphdef,
                     objective=objective,
                     optimizer=optimizer,
@@ -76,11 +77,14 @@ class Trainer:
                 )
 
         self._step = jax.jit(step, donate_argnums=0, out_shardings=(layout, everywhere))
+        self._sample = jax.jit(monitors.sample_rows, out_shardings=everywhere)
         self.state: TrainState
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(weights)):
             self.state = jax.tree.map(lambda x, to: x.update(sharding=to), shapes, layout)
+            self._before = self._sample.eval_shape(self.state.params)
         else:
             self.state = self._start(*jax.device_put(weights, layout[:2]))
+            self._before = self._sample(self.state.params)
 
     @property
     def model(self) -> Any:
@@ -105,6 +109,8 @@ class Trainer:
         `rate` multiplies the update. A schedule applied this way is not compiled in, so runs of
         any length share one program. `monitor` asks for the statistics of `fe.monitors`.
         """
+        if monitor:
+            self._before = self._sample(self.state.params)
         self.state, metrics = self._step(*self._arguments(batch, rate, monitor))
         return metrics
 
@@ -112,7 +118,7 @@ class Trainer:
         self, batch: PyTree, rate: float = 1.0, monitor: bool = False
     ) -> tuple[Any, ...]:
         placed = place_batch(batch, self.mesh, self.micro_batches)
-        return self.state, placed, self._key, np.float32(rate), np.bool_(monitor)
+        return self.state, placed, self._key, np.float32(rate), np.bool_(monitor), self._before
 
     def trace(self, batch: PyTree) -> jax.stages.Traced:
         """Returns the step for batches like this one, to lower, compile or read."""

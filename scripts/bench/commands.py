@@ -1,4 +1,4 @@
-"""Whole processes, start-up included: `encode`, `fill` and `finetune`; and preparing a corpus."""
+"""Whole processes, start-up included: one for each command; and preparing a corpus."""
 
 import argparse
 import json
@@ -8,14 +8,12 @@ from functools import partial
 from pathlib import Path
 
 import flax_embed as fe
-from bench.harness import BERT_BASE, OURS, Work, compare, process
+from bench.harness import BERT_BASE, COMMAND, OURS, PEERS, Work, compare, process
 from flax_embed.streams import chunked
 from flax_embed.text.files import read_lines
 
-PEERS = Path(__file__).with_name("peers.py")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
-COMMAND = ("-m", "flax_embed")
 
 
 def encode(args: argparse.Namespace) -> None:
@@ -47,6 +45,43 @@ def fill(args: argparse.Namespace) -> None:
     compare("Filling one gap with bert-base", sides, args.rounds)
 
 
+def _first_step(corpus: Path, size: str, *, cold: bool) -> Work:
+    def work() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            if cold:
+                os.environ["FLAX_EMBED_CACHE"] = f"{folder}/cache"
+            job = ("train", corpus, "--out", f"{folder}/run", "--size", size, "--steps", 1)
+            process(*COMMAND, *job)()
+
+    return work
+
+
+def startup(args: argparse.Namespace) -> None:
+    sides = {
+        "flax-embed --help": partial(process, *COMMAND, "--help"),
+        "python, doing nothing": partial(process, "-c", ""),
+    }
+    compare("Start-up", sides, args.rounds)
+    for size in args.size:
+        sides = {
+            f"{name} caches": partial(_first_step, args.corpus, size, cold=name == "empty")
+            for name in ("warm", "empty")
+        }
+        compare(f"A whole `train --size {size} --steps 1`, with its score and report", sides, 1)
+
+
+def doctor(args: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for name in (BERT_BASE, "FacebookAI/xlm-roberta-base"):
+            sides = {
+                OURS: partial(process, *COMMAND, "doctor", name),
+                "with --html": partial(
+                    process, *COMMAND, "doctor", name, "--html", f"{folder}/a.html"
+                ),
+            }
+            compare(f"doctor {name}", sides, args.rounds, warm_up=False)
+
+
 def _finetune(train: Path, valid: Path) -> Work:
     def work() -> object:
         with tempfile.TemporaryDirectory() as out:
@@ -69,7 +104,7 @@ def finetune(args: argparse.Namespace) -> None:
         f"transformers, rate {rate:g}": partial(
             process, PEERS, "finetune", BERT_TINY, train, valid, rate
         )
-        for rate in args.peer_rates
+        for rate in args.peer_rates or (1e-4, 3e-4, 1e-3)
     }
     compare(
         f"Fine-tuning BERT-Tiny on {train.name}, and the best held-out score",

@@ -1,6 +1,7 @@
 """Runs the sides of a comparison in turn, each in a process of its own."""
 
 import multiprocessing
+import resource
 import statistics
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from importlib import resources
 from pathlib import Path
+from typing import NamedTuple
 
 Work = Callable[[], object]
 Side = Callable[[], Work]
@@ -17,6 +19,8 @@ Side = Callable[[], Work]
 
 OURS = "flax_embed"
 AUSTEN = Path(str(resources.files("flax_embed") / "corpora/austen.txt.gz"))
+COMMAND = ("-m", "flax_embed")
+PEERS = Path(__file__).with_name("peers.py")
 BERT_BASE = "google-bert/bert-base-uncased"
 
 _work: list[Work] = []
@@ -28,41 +32,67 @@ def _prepare(side: Side, warm_up: bool) -> None:
         _work[0]()
 
 
-def _time() -> tuple[float, object]:
+class Timing(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    note: str
+
+
+def _time() -> Timing:
     started = time.perf_counter()
     result = _work[0]()
-    return time.perf_counter() - started, result if isinstance(result, str) else ""
+    seconds = time.perf_counter() - started
+    whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    peak = max(resource.getrusage(who).ru_maxrss for who in whose)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return Timing(seconds, peak * unit, result if isinstance(result, str) else "")
 
 
 def compare(
-    title: str, sides: Mapping[str, Side], rounds: int, *, tokens: int = 0, warm_up: bool = True
+    title: str,
+    sides: Mapping[str, Side],
+    rounds: int,
+    *,
+    tokens: int = 0,
+    seconds_at_limit: float = 0,
+    warm_up: bool = True,
 ) -> None:
-    """Prints each side's median, and how many times as fast as each peer we are."""
-    results: dict[str, list[tuple[float, object]]] = {name: [] for name in sides}
+    """Prints each side's median and peak memory, and how many times as fast the first side is.
+
+    `seconds_at_limit` is what the work's matrix products would take at the machine's best rate.
+    """
+    results: dict[str, list[Timing]] = {name: [] for name in sides}
     with ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in sides}
+        # A plain fork or spawn would start each side's peak memory at this process's.
+        context = multiprocessing.get_context("forkserver")
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in sides}
         for name, side in sides.items():
             pools[name].submit(_prepare, side, warm_up).result()
         for _ in range(rounds):
             for name, pool in pools.items():
                 results[name].append(pool.submit(_time).result())
-    medians = {name: statistics.median(seconds for seconds, _ in results[name]) for name in sides}
-    print(f"\n{title}")
+    medians = {name: statistics.median(t.seconds for t in results[name]) for name in sides}
+    first = next(iter(medians.values()))
+    share = f": {seconds_at_limit / first:.0%} of the matrix limit" if seconds_at_limit else ""
+    print(f"\n{title}{share}")
     for name, seconds in medians.items():
         figure = f"{tokens / seconds:,.0f} tokens/s" if tokens else f"{seconds:.3f} s"
-        ratio = "" if name == OURS else f"{seconds / medians[OURS]:.2f}×"
-        print(f"  {name:44}{figure:>18}{ratio:>8}  {results[name][-1][1]}", flush=True)
+        _, peak, note = results[name][-1]
+        print(
+            f"  {name:40}{figure:>18}{seconds / first:7.2f}×{peak / 1e6:8,.0f} MB  {note}",
+            flush=True,
+        )
+
+
+def output_of(*arguments: object) -> str:
+    """Runs a Python process, and returns its last line of output."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return done.stdout.strip().rpartition("\n")[2]
 
 
 def process(*arguments: object) -> Work:
     """A side that is a whole Python process. Its last line of output goes beside its time."""
-
-    def work() -> str:
-        command = [sys.executable, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise RuntimeError(done.stderr)
-        return done.stdout.strip().rpartition("\n")[2][:60]
-
-    return work
+    return lambda: output_of(*arguments)[:40]

@@ -66,7 +66,8 @@ def _features(tokenizer: Any, data: Any, names: list[str]) -> list[dict[str, Any
 
 def finetune(name: str, train: str, valid: str, rate: str) -> None:
     """Passes, examples a step and evaluations as ours; padded to the longest in each batch."""
-    from flax_embed.hardware import fastest_precision, keep_freed_memory
+    from flax_embed.allocator import keep_freed_memory
+    from flax_embed.hardware import fastest_precision
 
     keep_freed_memory()
     import torch

@@ -1,17 +1,24 @@
 """What a stored run depends on. A change here needs a migration and a new format number."""
 
 import hashlib
+import re
+import shutil
 
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
 import flax_embed as fe
-from support import tokenized
+from support import QUICK, tokenized
+
+inner = "optimizer/1/inner_states/{}/inner_state/{}".format
+
+
+def names_in(checkpoint):
+    return set(ocp.metadata(checkpoint).metadata)
 
 
 def test_a_checkpoint_s_names(run):
-    names = set(ocp.metadata(run / "checkpoints/60").metadata)
-    inner = "optimizer/1/inner_states/{}/inner_state/{}".format
+    names = names_in(run / "checkpoints/60")
     assert names >= {
         "step",
         "params/embed/embedding",
@@ -22,10 +29,26 @@ def test_a_checkpoint_s_names(run):
         inner("embedding", "0/mu/embed/embedding"),
         inner("embedding", "2/count"),
         inner("muon", "0/0/trace/layers/0/down/kernel"),
+        inner("muon", "0/0/trace/head/dense/kernel"),
         inner("rest", "0/nu/final_norm/scale"),
     }
-    # 31 weights: Muon keeps one array for each of 14, Adam two for the others; and 4 counters.
+    # 31 weights: Muon keeps one array for each of 15, Adam two for the others; and 4 counters.
+    assert len(names) == 31 + 15 + 2 * 16 + 4
+
+
+def test_a_run_of_format_1_goes_on_as_it_began(corpus, tmp_path):
+    """It took the whole softmax and gave the head to Adam, and its run.toml says neither."""
+    fe.train(corpus, tmp_path, negatives=0, muon_head=False, init="normal", **QUICK)
+    names = names_in(tmp_path / "checkpoints/6")
+    assert inner("rest", "0/nu/head/dense/kernel") in names
     assert len(names) == 31 + 14 + 2 * 17 + 4
+    file, weights = tmp_path / "run.toml", (tmp_path / "model.safetensors").read_bytes()
+    older = re.sub(r"(negatives|muon_head|remat|report) = .*\n", "", file.read_text())
+    file.write_text(older.replace("format = 2", "format = 1"))
+    shutil.rmtree(tmp_path / "checkpoints/6")
+    assert fe.train(corpus, tmp_path, **QUICK).resumed_from == 4
+    assert (tmp_path / "model.safetensors").read_bytes() == weights
+    assert "negatives = 0" in file.read_text()
 
 
 def test_the_batch_of_a_step(tokenizer):

@@ -40,7 +40,9 @@ def test_two_processes_train_stop_together_and_resume_as_one_would(corpus, tmp_p
     assert statuses == [130, 130], errors
     assert ("Stopped at step" in errors[0], "Stopped" in errors[1]) == (True, False)
 
-    statuses, outputs, errors = finish(start(corpus, tmp_path / "two", mesh="fsdp=2,vocab=2", **SETTINGS))
+    statuses, outputs, errors = finish(
+        start(corpus, tmp_path / "two", mesh="fsdp=2,vocab=2", **SETTINGS)
+    )
     assert statuses == [0, 0], errors
     result = json.loads(outputs[0].splitlines()[-1])
     assert "{" not in outputs[1]

@@ -9,7 +9,8 @@ from flax import nnx
 import flax_embed as fe
 from flax_embed.model import attention, surgery
 from flax_embed.model.encoder import abstract_encoder
-from flax_embed.model.losses import cross_entropy
+from flax_embed.model.heads import Readout
+from flax_embed.model.losses import cross_entropy, sample_classes
 from support import batch_of, small_encoder
 
 pytestmark = pytest.mark.usefixtures("strict")
@@ -142,3 +143,29 @@ def test_the_loss_is_float32_and_survives_large_logits():
     assert loss(
         jnp.ones((1, 1)), jnp.array([[1024.0], [0]]), jnp.array([-30.0, 0])
     ) == pytest.approx(994, abs=0.01)
+
+
+def test_a_sampled_softmax_keeps_every_label_and_an_unbiased_denominator():
+    rng = np.random.default_rng(0)
+    x, table, bias = (rng.normal(size=s).astype("float32") for s in ((1, 6, 4), (500, 4), (500,)))
+    readout, labels = (
+        Readout(x, jnp.asarray(table), jnp.asarray(bias)),
+        np.array([[7, 7, 0, 499, 3, 7]]),
+    )
+
+    def sampled(key):
+        narrow, renumbered = sample_classes(readout, labels, 40, key)
+        return narrow.x @ narrow.table.T + narrow.bias[None, None], renumbered
+
+    logits, renumbered = jax.jit(jax.vmap(sampled))(jax.random.split(jax.random.key(0), 2000))
+    exact = (x @ table.T + bias)[0]
+    assert logits.shape == (2000, 1, 6, 46)
+    np.testing.assert_allclose(
+        np.take_along_axis(logits, renumbered[..., None], -1)[9].ravel(),
+        exact[np.arange(6), labels[0]],
+        atol=1e-5,
+    )
+    np.testing.assert_allclose(
+        np.exp(logits).sum(-1).mean((0, 1)), np.exp(exact).sum(-1), rtol=0.05
+    )
+    assert sample_classes(readout, labels, 494, jax.random.key(0))[0] is readout

@@ -45,6 +45,7 @@ def after_one_step(*, devices=1, micro_batches=1, batch=BATCH, **changes):
     return jax.device_get((trainer.step(batch), trainer.state.params))
 
 
+@pytest.mark.devices
 @pytest.mark.parametrize(
     ("arch", "dtype", "tolerance"),
     [("modern", "float32", 1e-5), ("bert", "float32", 1e-5), ("modern", "bfloat16", 1e-3)],
@@ -54,6 +55,7 @@ def test_a_step_on_four_devices_equals_one_on_one(arch, dtype, tolerance):
     chex.assert_trees_all_close(one, four, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.devices
 def test_accumulating_equals_one_large_batch():
     chex.assert_trees_all_close(
         after_one_step(), after_one_step(devices=2, micro_batches=4), atol=1e-5, rtol=1e-5
@@ -80,6 +82,7 @@ def test_micro_batches_make_one_update_weighted_by_count(gradients, weights, cli
     assert optax.tree.get(trainer.state.optimizer, "count") == 1
 
 
+@pytest.mark.devices
 def test_dropout_differs_from_device_to_device_and_step_to_step():
     class Weights(nnx.Module):
         def __init__(self):
@@ -96,6 +99,7 @@ def test_dropout_differs_from_device_to_device_and_step_to_step():
     assert set(weight.ravel()) == {0, -2, -4}
 
 
+@pytest.mark.devices
 def test_an_uneven_batch_is_refused_before_compiling():
     trainer = fe.Trainer(Scalar(), optax.sgd(1), None)
     with pytest.raises(ValueError, match=r"batch_size=6.*4 devices"):

@@ -93,7 +93,7 @@ def flags(settings):
 
 def launch(*arguments, devices=1, **options):
     """Starts Python in a process of its own."""
-    env = os.environ | {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
+    env = os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("count=4", f"count={devices}")}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, **pipes, **options)
 

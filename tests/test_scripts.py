@@ -25,7 +25,13 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(corpus):
     assert output_of(ROOT / "scripts/kill_test.py", *arguments).endswith("identical\n")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/pretrained.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("library", "pretrained", "diagnosing", "scaling")),
+    ],
+)
 def test_examples_in_the_docs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(

@@ -184,7 +184,9 @@ def _from_scratch(settings: TrainSettings) -> TrainSettings:
     narrowing = (128 / SIZES[chosen.size][1]) ** 0.5
     informed = chosen.init == "contexts"  # Such a table should move slowly, and a random one fast.
     chosen = chosen.decide(
-        learning_rate=round((2e-3 if chosen.arch == "modern" or chosen.size == "tiny" else 1e-3) * narrowing, 5),
+        learning_rate=round(
+            (2e-3 if chosen.arch == "modern" or chosen.size == "tiny" else 1e-3) * narrowing, 5
+        ),
         init_stddev=round(0.05 * narrowing, 4) if informed else 0.02,
         embedding_rate=0.75 if informed else 3.0,
     )

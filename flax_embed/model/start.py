@@ -14,7 +14,7 @@ from flax_embed.errors import InputError
 from flax_embed.model.encoder import Encoder
 from flax_embed.positions import frequencies
 
-_WAVE_FACTOR = 4  # The waves' amplitude over the token table's spread.
+_WAVE_FACTOR = 5  # The waves' amplitude over the token table's spread.
 _GAIN = 2.2
 _CONTENT_FACTOR = 0.3  # On the random query and key matrices, whose noise would hide the neighbour.
 

@@ -168,3 +168,16 @@ def test_the_cache_is_keyed_by_content_and_tokenizer(tmp_path, monkeypatch):
     ]
     monkeypatch.delattr(fe.Tokenizer, "encode")
     assert ids("renamed.txt", "cat dog") == [57, 58]
+
+
+def test_a_batch_needs_no_history_and_splits_into_shares(tokenizer):
+    """Resuming at any step gives the order that remained, and each process its own rows."""
+
+    def batch(step, share=slice(None)):
+        packed = fe.PackedText(tokenized([np.arange(58) % 50 + 5]), tokenizer, 8)  # Ten rows.
+        return fe.training_batch(packed, step, share, batch_size=4, rate=0.3).rows.ids
+
+    in_order = [batch(step) for step in range(6)]
+    for step in (5, 2, 3, 0):
+        np.testing.assert_array_equal(batch(step), in_order[step])
+        np.testing.assert_array_equal(batch(step, slice(2, 4)), in_order[step][2:])

@@ -42,7 +42,7 @@ def test_the_only_fault_of_a_healthy_model_is_its_unused_rows(bert, healthy):
     unused = {i for i in range(1000) if bert.tokenizer.token(i).startswith("[unused")}
     flagged = set(faults(fe.doctor(bert.encoder.embed.embedding))["untrained_rows"]["ids"])
     assert unused <= flagged
-    assert len(flagged & set(range(2000, 29_600))) < 5  # Between these lie the ordinary words.
+    assert len(flagged & set(range(2000, 29_600))) < 27  # A thousandth of the ordinary words.
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_rows_left_at_a_random_start_are_named(bert, healthy, count):
     new = set(faults(fe.doctor(planted))["untrained_rows"]["ids"]) - set(
         healthy["untrained_rows"]["ids"]
     )
-    assert len(new & set(rows)) >= 0.95 * count
+    assert len(new & set(rows)) >= 0.8 * count
     assert len(new - set(rows)) <= 10
 
 

@@ -145,17 +145,20 @@ def test_what_does_not_fit_is_accumulated_and_then_refused(corpus, monkeypatch):
         fe.dry_run(corpus, **settings)
 
 
-def test_rematerialising_saves_memory():
-    config = fe.EncoderConfig.preset(vocab_size=VOCABULARY, num_layers=6, features=32)
-    kept, recomputed = (
-        fe.Trainer(
-            abstract_encoder(config).in_precision("float32", remat=remat),
-            optax.sgd(1),
-            fe.task_loss,
-        ).memory(batch(0, 256))["gradients_and_activations"]
-        for remat in (False, True)
-    )
-    assert recomputed < 0.7 * kept
+def test_rematerialising_keeps_one_input_for_each_layer():
+    def kept_bytes(layers, remat):
+        model = small_encoder(vocab_size=VOCABULARY, num_layers=layers)
+        graphdef, params = nnx.split(model.in_precision("float32", remat=remat))
+
+        def backward(params):
+            return jax.vjp(lambda p: nnx.merge(graphdef, p)(batch(0).rows), params)[1]
+
+        kept = jax.tree.leaves(jax.eval_shape(backward, params))
+        return sum(4 * x.size for x in kept if x.shape[:1] in ((8,), (128,)))
+
+    stream = 4 * 8 * 16 * 32
+    assert kept_bytes(3, True) - kept_bytes(2, True) < 1.2 * stream
+    assert kept_bytes(3, False) - kept_bytes(2, False) > 10 * stream
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def _remove(path: Path) -> None:
 
 def clear_scratch(folder: Path, name: str = "*") -> None:
     """Deletes what killed writers left of `name`. The caller must hold a lock on it."""
-    for scratch in folder.glob(f".{name}.*{_SCRATCH_SUFFIX}"):
+    for scratch in folder.glob(f".{name}.{'[0-9a-f]' * 32}{_SCRATCH_SUFFIX}"):
         _remove(scratch)
 
 
@@ -68,18 +68,17 @@ def replacing_model(folder: Path) -> Iterator[Path]:
 def finish_replacing(folder: Path) -> None:
     """Moves committed files into place. No library opens a mixture: config.json comes last."""
     incoming, key = folder / _INCOMING, "config.json"
-    if not incoming.exists():
+    if not incoming.is_dir() or incoming.is_symlink():
         return
     with FileLock(incoming / LOCK):
         if (incoming / key).exists():
             if (folder / key).exists():
                 (folder / "modules.json").unlink(missing_ok=True)  # The old model's pooling rules.
                 (folder / key).unlink()
-            files = [path for path in incoming.rglob("*") if path.is_file() and path.name != LOCK]
-            for file in sorted(files, key=lambda path: path == incoming / key):
-                target = folder / file.relative_to(incoming)
-                target.parent.mkdir(exist_ok=True)
-                file.replace(target)
+            for name in sorted(contents(incoming), key=lambda name: name == key):
+                if (incoming / name).is_dir():
+                    _remove(folder / name)
+                (incoming / name).replace(folder / name)
     shutil.rmtree(incoming, ignore_errors=True)
 
 

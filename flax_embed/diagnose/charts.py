@@ -14,7 +14,7 @@ _MOST_POINTS = 2000
 
 
 def _axes(x: str, y: str) -> Axes:
-    axes = Figure((5, 3.2)).add_axes((0.14, 0.15, 0.82, 0.8), xlabel=x, ylabel=y)
+    axes = Figure((5, 3.2)).add_axes((0.19, 0.15, 0.77, 0.8), xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
@@ -67,5 +67,5 @@ def position_similarity(vectors: np.ndarray) -> str:
     axes, directions = _axes("position", "position"), units(vectors[:: len(vectors) // 1024 + 1])
     extent = (0, len(vectors), len(vectors), 0)
     image = axes.imshow(directions @ directions.T, "RdBu_r", vmin=-1, vmax=1, extent=extent)
-    axes.figure.colorbar(image, label="cosine")
+    axes.figure.colorbar(image)
     return _svg(axes)

@@ -14,17 +14,20 @@ _TIGHT, _TIGHT_FOR_A_CROWD, _CROWD = 0.9, 0.7, 64
 _NEAR_CORE = 0.8
 
 
-def units(rows: np.ndarray) -> np.ndarray:
-    """Scales rows to length 1. One that is zero or not finite becomes zero."""
-    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]
+def units(rows: np.ndarray, centre: np.ndarray | float = 0.0) -> np.ndarray:
+    """Returns each row's direction from `centre`, or zero where it has none or is not finite."""
+    offsets = rows - centre  # The only copy: a table may be a gigabyte.
+    lengths = np.sqrt(np.einsum("ij,ij->i", offsets, offsets))
     usable = np.isfinite(lengths) & (lengths > 0)
-    return np.divide(rows, lengths, out=np.zeros_like(rows), where=usable)
+    offsets[~usable] = 0
+    offsets /= np.where(usable, lengths, 1)[:, None]
+    return offsets
 
 
 def centred_units(table: np.ndarray) -> np.ndarray:
     """Returns each row's direction from the table's centre, which a few wild rows do not move."""
     sample = table[:: max(len(table) // _SAMPLE, 1)]
-    return units(table - np.median(np.nan_to_num(sample), axis=0))
+    return units(table, np.median(np.nan_to_num(sample), axis=0))
 
 
 def untrained_rows(table: np.ndarray) -> np.ndarray:
@@ -57,7 +60,7 @@ def _clustered(directions: np.ndarray, sample: np.ndarray) -> np.ndarray:
 
 def _structure(rows: np.ndarray) -> float:
     """The spread of the cosines between rows' offsets from their mean, over that of noise."""
-    offsets = units(rows - rows.mean(0))
+    offsets = units(rows, rows.mean(0))
     cosines = (offsets @ offsets.T)[np.triu_indices(len(rows), 1)]
     return float(cosines.std() * np.sqrt(rows.shape[1]))
 
@@ -81,7 +84,7 @@ def _random(table: np.ndarray, sample: np.ndarray) -> np.ndarray:
 def _nearest(directions: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Returns the cosine between each of `rows` and the row most like it."""
     best = []
-    for part in np.array_split(rows, len(rows) // 256 + 1):
+    for part in np.array_split(rows, len(rows) // 128 + 1):
         cosines = directions[part] @ directions.T
         cosines[np.arange(len(part)), part] = 0
         best.append(cosines.max(1))

@@ -25,6 +25,7 @@ from flax_embed.errors import InputError
 from flax_embed.hub.folder import read_unchecked
 from flax_embed.inference.model import Model, load
 from flax_embed.options import Documents
+from flax_embed.positions import sinusoidal
 from flax_embed.storage import PathLike
 from flax_embed.text.corpus import Corpus, Paths
 from flax_embed.training.metrics import Record, read_metrics
@@ -37,7 +38,7 @@ _HELPED_BY_ADAPTING = {
     "predictions",
     "lengths",
 }
-_LONGEST_ADVISED = 2048
+_LONGEST_ADVISED, _CHARTED_LENGTH = 2048, 512
 
 
 @dataclasses.dataclass
@@ -70,7 +71,8 @@ class Patient:
         table = np.asarray(subject[...] if isinstance(subject, nnx.Variable) else subject)
         if table.ndim != 2 or not table.size or table.dtype.kind in "OSU":
             raise InputError(f"Expected a model, a layer or a matrix, got {subject!r:.60}.")
-        return cls(f"A table of {len(table):,} × {table.shape[1]}", table.astype("f4"), padding_id)
+        title = f"A table of {len(table):,} × {table.shape[1]}"
+        return cls(title, table.astype(np.float32, copy=False), padding_id)
 
     def name(self, row: int) -> str:
         """Spells a row as its token, or else as its number."""
@@ -93,6 +95,14 @@ class Patient:
         if self.layer is not None:
             yield from check_layer(self.layer)
 
+    def _positions(self) -> np.ndarray | None:
+        """Returns a vector for each position. RoPE turns a vector as far as sinusoids lie apart."""
+        if self.model is None or (config := self.model.config).positions != "rope":
+            return None if self.layer is None else position_vectors(self.layer, _CHARTED_LENGTH)
+        places = np.arange(min(config.max_length, _CHARTED_LENGTH))
+        width, base = config.features // config.num_heads, config.position_base
+        return np.asarray(sinusoidal(places, width, base=base, scale=config.position_scale))
+
     def write_report(
         self, path: Path, findings: Sequence[Finding], counts: np.ndarray | None, **options: int
     ) -> None:
@@ -104,7 +114,7 @@ class Patient:
             findings=findings,
             table=self.table,
             name=self.name,
-            positions=None if self.layer is None else position_vectors(self.layer, 512),
+            positions=self._positions(),
             counts=counts,
             records=self.records,
             **options,

@@ -146,9 +146,8 @@ class _Meter:
                     "The last checkpoint is intact. Try a lower `--learning-rate` in a new folder."
                 )
         now, count = time.perf_counter(), counts[finite].sum()
-        self.tokens_per_second = hosts.from_all(float(self.tokens)).sum().item() / (
-            now - (self.started or 0)
-        )
+        tokens = float(hosts.from_all(float(self.tokens)).sum())
+        self.tokens_per_second = tokens / (now - (self.started or 0))
         return {
             "step": step,
             "loss": float(loss_sums[finite].sum() / count) if count else math.nan,

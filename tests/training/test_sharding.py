@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import jax
 import numpy as np
@@ -24,12 +25,12 @@ def batch(step, length=16):
     return batch_of([[rng.integers(5, VOCABULARY, n) for n in row] for row in sizes], length)
 
 
-def trainer_on(mesh, *, remat=False, **changes):
+def trainer_on(mesh, *, remat=False, negatives=0, **changes):
     model = small_encoder(vocab_size=VOCABULARY, dropout=0.1, **changes)
     optimizer = fe.optim.embedding_groups(1e-3, optimizer="muon")
     mesh = ONE_DEVICE if mesh is None else fe.make_mesh(mesh)
     return fe.Trainer(
-        model.in_precision("float32", remat=remat), optimizer, fe.task_loss, mesh=mesh
+        model.in_precision("float32", remat=remat), optimizer, partial(fe.task_loss, negatives=negatives), mesh=mesh
     )
 
 
@@ -57,6 +58,11 @@ def test_ten_steps_under_each_mesh_equal_one_device_s(alone, mesh, remat):
     assert not re.search(r"\[(128,100[24]|100[24],128|8,16,100[24])\]", program)
     moved = re.findall(r"= \S*\[([\d,]+)\]\S* all-(?:gather|to-all)", program)
     assert not [shape for shape in moved if re.search(r"^(128|64),(251|501|100[24])$", shape)]
+
+
+def test_a_sampled_softmax_draws_the_same_tokens_under_any_mesh():
+    one, four = (losses(trainer_on(mesh, negatives=64), steps=3) for mesh in (None, "vocab=2"))
+    assert four == pytest.approx(one, abs=1e-4)
 
 
 def test_tiled_attention_is_split_by_rows():

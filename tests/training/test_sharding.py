@@ -30,7 +30,10 @@ def trainer_on(mesh, *, remat=False, negatives=0, **changes):
     optimizer = fe.optim.embedding_groups(1e-3, optimizer="muon")
     mesh = ONE_DEVICE if mesh is None else fe.make_mesh(mesh)
     return fe.Trainer(
-        model.in_precision("float32", remat=remat), optimizer, partial(fe.task_loss, negatives=negatives), mesh=mesh
+        model.in_precision("float32", remat=remat),
+        optimizer,
+        partial(fe.task_loss, negatives=negatives),
+        mesh=mesh,
     )
 
 

@@ -4,6 +4,7 @@ python scripts/train_mlm.py corpus.txt model --steps 2000
 """
 
 import argparse
+from functools import partial
 
 from flax import nnx
 
@@ -29,17 +30,18 @@ def main() -> None:
     config = fe.EncoderConfig.preset(
         "modern", "tiny", vocab_size=tokenizer.size, padding_id=tokenizer.pad_id, max_length=LENGTH
     )
-    encoder = fe.Encoder(config, dtype=precision, rngs=nnx.Rngs(0))
+    table_init = fe.from_contexts(text.sample())
+    encoder = fe.Encoder(config, dtype=precision, embedding_init=table_init, rngs=nnx.Rngs(0))
     fe.start_at_unigram(encoder, text.counts)
     fe.start_at_neighbours(encoder)
 
     schedule = fe.optim.warmup_stable_decay(2e-3, args.steps)
     optimizer = fe.optim.embedding_groups(
-        schedule, optimizer="muon", muon_dtype=precision, embedding_rate=3.0
+        schedule, optimizer="muon", muon_dtype=precision, embedding_rate=0.75
     )
     print(optimizer.describe(nnx.state(encoder, nnx.Param)))
 
-    trainer = fe.Trainer(encoder, optimizer, fe.task_loss)
+    trainer = fe.Trainer(encoder, optimizer, partial(fe.task_loss, negatives=1024))
     for step in range(args.steps):
         batch = fe.training_batch(rows, step, batch_size=BATCH_SIZE, rate=MASK_RATE)
         metrics = trainer.step(batch)

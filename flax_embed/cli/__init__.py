@@ -3,6 +3,7 @@
 Commands import the library inside their bodies, so that `--help` never starts JAX.
 """
 
+import os
 import sys
 
 import typer
@@ -36,6 +37,10 @@ for command in (
 
 def main() -> None:
     """Runs a command. A user's mistake ends in one message and status 2."""
+    if "--json" in sys.argv and sys.stdout is sys.__stdout__:
+        # Native libraries print too, as Gloo does on joining other processes.
+        sys.stdout = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
     try:
         app(prog_name="flax-embed")
     except (InputError, OSError) as error:

@@ -59,9 +59,8 @@ class Trainer:
         shapes = start.eval_shape(*weights)
         layout, everywhere = state_layout(self.mesh, shapes), NamedSharding(self.mesh, spec())
         self._start = jax.jit(start, donate_argnums=(0, 1), out_shardings=layout)
-        self._key = jax.device_put(
-            np.asarray(jax.random.key_data(jax.random.key(seed))), everywhere
-        )
+        key_data = np.asarray(jax.random.key_data(jax.random.key(seed)))  # The same on every host.
+        self._key = jax.device_put(key_data, everywhere)
 
         def step(state: TrainState, batch: PyTree, key: jax.Array, *rest: PyTree) -> Any:
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
@@ -102,7 +101,7 @@ class Trainer:
         self.state = self._start(self.state.params, self.state.frozen)
 
     def step(self, batch: PyTree, rate: float = 1.0, *, monitor: bool = False) -> StepMetrics:
-        """Starts one update on a batch of arrays whose first axis is rows, and returns at once.
+        """Starts one update on a batch of arrays whose first axis is rows.
 
         With several processes, each passes its own share of the rows.
 

@@ -44,8 +44,8 @@ def test_two_processes_train_stop_together_and_resume_as_one_would(corpus, tmp_p
         start(corpus, tmp_path / "two", mesh="fsdp=2,vocab=2", **SETTINGS)
     )
     assert statuses == [0, 0], errors
-    result = json.loads(outputs[0].splitlines()[-1])
-    assert "{" not in outputs[1]
+    result = json.loads(outputs[0])
+    assert outputs[1] == ""
     assert result["resumed_from"] >= 2
     assert result["valid_loss"] == pytest.approx(one.valid_loss, abs=1e-3)
     expected, got = ([r["loss"] for r in read_metrics(tmp_path / name)] for name in ("one", "two"))

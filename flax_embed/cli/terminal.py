@@ -32,6 +32,9 @@ def start(*, computes: bool = True) -> None:
     logger = logging.getLogger("flax_embed")
     logger.handlers, logger.propagate = [_Notes()], False
     logger.setLevel(logging.INFO)
+    # Orbax logs a traceback from each thread for a failure that we then report once.
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda record: record.exc_info is None)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():

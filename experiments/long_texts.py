@@ -1,5 +1,6 @@
 """How should a pretrained model read texts of twice its length?"""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +48,9 @@ def question(
     def untrained_loss(extend: Any = None) -> Figures:
         return {"loss": models.score(stretched(model, extend), valid)["loss"]}
 
-    def trained_loss(seed: int, extend: Any = None) -> Figures:
+    def trained_loss(seed: int, extend: Any = None, steps: int = little) -> Figures:
         settings = {"from_model": model, "seed": seed, "dropout": 0, **shape(extend)}
-        run = models.finish(lab.work, fe.train, valid, steps=little, **settings)
+        run = models.finish(lab.work, fe.train, valid, steps=steps, **settings)
         return {"loss": run.result["valid_loss"]}
 
     for table, trained in {"classifier, as it is": False, "classifier, trained on": True}.items():
@@ -58,6 +59,7 @@ def question(
     whole = {"windows (default)": {}, **STRETCHED}
     lab.once("masked LM, as it is", untrained_loss, whole)
     lab.compare("masked LM, trained on", trained_loss, whole, "loss")
+    lab.once("masked LM, trained for all the steps", partial(trained_loss, 0, steps=steps), whole)
 
 
 if __name__ == "__main__":

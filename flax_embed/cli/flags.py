@@ -24,7 +24,7 @@ Column = Annotated[str | None, Option(help="The column's name, where it is not a
 Documents = Annotated[options.Documents, Option(help="What a document is in a text file.")]
 Long = Annotated[options.LongText, Option(help="What to do with texts past the model's length.")]
 MaxLength = Annotated[int | None, Option(min=3, help="The most tokens to read at once.")]
-Extend = Annotated[options.Extension | None, Option(help="Stretch the positions to --max-length.")]
+Extend = Annotated[options.Lengthening | None, Option(help="Stretch positions to --max-length.")]
 Precision = Annotated[options.Precision | None, Option(help="Of matrix products.")]
 
 

@@ -19,7 +19,7 @@ from flax_embed.inference.texts import Reader, in_chunks
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
 from flax_embed.model.surgery import with_length
-from flax_embed.options import Extension, LongText, NewRows, Pooling, Precision
+from flax_embed.options import Lengthening, LongText, NewRows, Pooling, Precision
 from flax_embed.storage import PathLike
 from flax_embed.text.extending import add_words, term_forms
 from flax_embed.text.labelled import Text
@@ -237,7 +237,7 @@ def load(
     *,
     precision: Precision | None = None,
     max_length: int | None = None,
-    extend: Extension | None = None,
+    extend: Lengthening | None = None,
 ) -> Model:
     """Opens a model folder, or a model on Hugging Face by its name.
 

@@ -70,6 +70,7 @@ def adapt(
         original = load(model)
         original.for_task("masked_lm")
         chosen: Any = masked_lm.for_trained_weights(folder.settings, original.config)
+        chosen = starting.with_extension(chosen, original.config, folder.format)
         before = measure(original.tokenizer, held_out)
 
         adapted = dataclasses.replace(original)

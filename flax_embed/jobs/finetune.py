@@ -79,6 +79,7 @@ def finetune(
             max_length=min(tuned.max_length, _LONGEST_DEFAULT),
             **gentle_optimizer(tuned.config, rate_factor=2 if task == "tagging" else 1),
         )
+        chosen = starting.with_extension(chosen, tuned.config, folder.format)
         starting.refit(tuned, chosen)
         rngs = nnx.Rngs(chosen.seed)
         tuned.encoder = surgery.with_head(

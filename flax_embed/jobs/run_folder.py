@@ -28,6 +28,7 @@ class RunFolder(Generic[Settings]):
     Attributes:
       settings: Those asked for, with the earlier run's choices in place of undecided ones.
       earlier: The `[run]` table and the step count of the run being resumed; empty if it is new.
+      format: That of the run being resumed, or else today's.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class RunFolder(Generic[Settings]):
         self.path, self.command, self.settings, self.inputs = path, command, settings, dict(inputs)
         self.earlier: dict[str, Any] = {}
         self._earlier_inputs: dict[str, str] = {}
+        self.format = FORMAT
         if not contents(path):
             return
         stored = read_toml(path / "run.toml")
@@ -44,8 +46,8 @@ class RunFolder(Generic[Settings]):
         if stored.get("command") != command:
             raise InputError(f"{path} does not hold a run of `{command}`. Choose a new folder.")
         self.earlier = {**stored["run"], "steps": stored["settings"]["steps"]}
-        self._earlier_inputs = stored["inputs"]
-        recorded = _IMPLIED.get(stored["format"], {}) | stored["settings"]
+        self._earlier_inputs, self.format = stored["inputs"], stored["format"]
+        recorded = _IMPLIED.get(self.format, {}) | stored["settings"]
         differences, inherited = [], {}
         for field in dataclasses.fields(settings):
             now, then = getattr(settings, field.name), recorded.get(field.name, field.default)

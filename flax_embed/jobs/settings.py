@@ -79,7 +79,9 @@ class RunSettings:
         "Packed rows in each update, over all devices.", least=1, most=2**20
     )
     max_length: int | None = setting("Tokens in a row.", least=3, most=2**17)
-    extend: options.Extension | None = setting("How to stretch a trained model's positions.")
+    extend: options.Lengthening | None = setting(
+        "How to lengthen a trained model; else a table is interpolated, and other schemes run on."
+    )
     precision: options.Precision | None = setting("Of matrix products; by hardware.", free=True)
     seed: int = setting("Of weights, order, masks and dropout.", 0, least=0, below=2**31)
     dropout: float | None = setting("Dropout rate throughout.", least=0, below=1)
@@ -186,7 +188,9 @@ class TrainSettings(MaskedLMSettings):
     )
     cased: bool | None = setting("The learned tokenizer keeps upper case.", scratch=True)
 
-    num_heads: int | None = setting("Attention heads; else 64 wide.", least=1, scratch=True)
+    num_heads: int | None = setting(
+        "Else 64 wide each, and at least 8 with ALiBi.", least=1, scratch=True
+    )
     mlp_features: int | None = setting("Inner width of the MLP.", least=1, scratch=True)
     tied_head: bool | None = setting("The head shares the token table.", scratch=True)
     positions: options.Positions | None = setting("The position scheme.", scratch=True)

@@ -15,6 +15,7 @@ from flax_embed.data.cache import TokenizedText
 from flax_embed.errors import InputError
 from flax_embed.inference.model import Model
 from flax_embed.jobs.fitting import choose_mesh
+from flax_embed.jobs.run_folder import FORMAT
 from flax_embed.jobs.settings import RunSettings, TrainSettings
 from flax_embed.model import surgery
 from flax_embed.model.config import EncoderConfig
@@ -108,20 +109,27 @@ def push_frequent_rows(model: Model, counts: np.ndarray, strength: float) -> Non
     table[...] = tables.push_from_centre(table[...], strength, rows=frequent)
 
 
+def with_extension(settings: Any, config: EncoderConfig, folder_format: int = FORMAT) -> Any:
+    """Decides how to reach a `max_length` past the model's. Runs of format 1 all interpolated."""
+    if settings.max_length <= config.max_length:
+        return settings
+    runs_on = config.positions != "learned" and folder_format > 1
+    return settings.decide(extend="extrapolate" if runs_on else "interpolate")
+
+
 def refit(model: Model, settings: RunSettings) -> None:
     """Gives a trained model the length, dropout and other changes that the settings ask for."""
     encoder, changes = model.encoder, config_changes(settings)
     length = changes.pop("max_length")
-    if length > encoder.config.max_length:
-        method = settings.extend or "interpolate"
+    if method := settings.extend:
+        if length <= encoder.config.max_length:
+            raise InputError(
+                f"`extend` needs a `max_length` past the model's {encoder.config.max_length}."
+            )
         logger.info("Extending %d positions to %d: %s", encoder.config.max_length, length, method)
         encoder = surgery.with_length(encoder, length, method)
         if model.sentence is not None:
             model.sentence = dataclasses.replace(model.sentence, max_length=length)
-    elif settings.extend:
-        raise InputError(
-            f"`extend` needs a `max_length` past the model's {encoder.config.max_length}."
-        )
     replaced = {}
     if changes.get("segments") == "zeroed" and encoder.embed.segment_table is not None:
         replaced["embed/segment_table"] = jnp.zeros_like(encoder.embed.segment_table[...])

@@ -18,7 +18,7 @@ from flax_embed.jobs.run_folder import RunFolder, claim
 from flax_embed.jobs.running import fit_devices, make_trainer, run
 from flax_embed.jobs.settings import TrainSettings
 from flax_embed.model import surgery
-from flax_embed.model.config import SIZES
+from flax_embed.model.config import HEAD_FEATURES, SIZES
 from flax_embed.model.encoder import abstract_encoder
 from flax_embed.model.start import start_at_unigram
 from flax_embed.storage import PathLike
@@ -84,6 +84,7 @@ def train(
             shape, chosen = starting.new_config(chosen, tokenizer)
             model = starting.new_model(shape, chosen, tokenizer, text)
         else:
+            chosen = starting.with_extension(chosen, trained.config, folder.format)
             model = _continued(trained, chosen, text.counts)
         if chosen.push_from_centre:
             starting.push_frequent_rows(model, text.counts, chosen.push_from_centre)
@@ -122,6 +123,7 @@ def dry_run(
     if trained is None:
         shape, chosen = starting.new_config(chosen, tokenizer)
     else:
+        chosen = starting.with_extension(chosen, trained.config)
         shape = _continued(trained, chosen, text.counts).config
     course = masked_lm.course(chosen, tokenizer, text, held_out, epochs=1)
     mesh, chosen = fit_devices(chosen, shape, course)
@@ -181,7 +183,8 @@ def _from_scratch(settings: TrainSettings) -> TrainSettings:
         neighbour_init=True,
     )
     # Wider layers need a lower rate, and a deep post-norm stack half of a pre-norm one's.
-    narrowing = (128 / SIZES[chosen.size][1]) ** 0.5
+    width = SIZES[chosen.size][1]
+    narrowing = (128 / width) ** 0.5
     informed = chosen.init == "contexts"  # Such a table should move slowly, and a random one fast.
     chosen = chosen.decide(
         learning_rate=round(
@@ -190,6 +193,9 @@ def _from_scratch(settings: TrainSettings) -> TrainSettings:
         init_stddev=round(0.05 * narrowing, 4) if informed else 0.02,
         embedding_rate=0.75 if informed else 3.0,
     )
+    if chosen.positions == "alibi":
+        # With fewer than 8 heads, no slope is steep enough to single out a neighbour.
+        chosen = chosen.decide(num_heads=max(width // HEAD_FEATURES, 8))
     return masked_lm.with_batch_size(chosen)
 
 

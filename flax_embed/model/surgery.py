@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from flax_embed import positions
-from flax_embed.errors import InputError
+from flax_embed.errors import InputError, check_choice
 from flax_embed.model.config import Task
 from flax_embed.model.encoder import Encoder, abstract_encoder, encoder_from_weights
 from flax_embed.model.heads import Head
-from flax_embed.options import Extension
+from flax_embed.options import Lengthening
 from flax_embed.trees import named_leaves
 
 
@@ -48,17 +48,22 @@ def rebuilt(
     return encoder_from_weights(like, values)
 
 
-def with_length(encoder: Encoder, length: int, method: Extension) -> Encoder:
+def with_length(encoder: Encoder, length: int, method: Lengthening) -> Encoder:
     """Returns an encoder for `length` tokens. With no table, "interpolate" scales positions."""
+    check_choice("extend", method, Lengthening)
     config = encoder.config
     if config.positions == "learned":
+        if method == "extrapolate":
+            raise InputError("A position table cannot be extrapolated. Use 'interpolate'.")
         table = weights(encoder)["embed/position_table"]
         longer = positions.extend(table, length, method, reserved=config.position_offset)
         return rebuilt(encoder, {"embed/position_table": longer}, max_length=length)
-    if config.positions not in ("rope", "sinusoidal"):
+    if method == "extrapolate" or config.positions not in ("rope", "sinusoidal"):
         return rebuilt(encoder, max_length=length)
     if method != "interpolate":
-        raise InputError(f"`extend={method!r}` needs a position table. Use 'interpolate'.")
+        raise InputError(
+            f"`extend={method!r}` needs a position table. Use 'extrapolate' or 'interpolate'."
+        )
     scale = config.position_scale * length / config.max_length
     return rebuilt(encoder, max_length=length, position_scale=scale)
 

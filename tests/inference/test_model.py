@@ -89,6 +89,8 @@ def test_a_stretched_table_reads_the_text_at_once(tmp_path, model):
     model.save(tmp_path)
     with pytest.raises(fe.InputError, match="--extend"):
         fe.load(tmp_path, max_length=64)
+    with pytest.raises(fe.InputError, match="cannot be extrapolated"):
+        fe.load(tmp_path, max_length=64, extend="extrapolate")
     longer = fe.load(tmp_path, max_length=64, extend="tile")
     np.testing.assert_allclose(longer.logits("a cat"), model.logits("a cat"), atol=1e-5)
     assert len(longer.logits(LETTERS)) == 54

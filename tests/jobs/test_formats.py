@@ -51,6 +51,23 @@ def test_a_run_of_format_1_goes_on_as_it_began(corpus, tmp_path):
     assert "negatives = 0" in file.read_text()
 
 
+def test_rope_runs_on_to_a_longer_length_but_a_run_of_format_1_stays_interpolated(
+    run, corpus, tmp_path
+):
+    longer = {"steps": 0, "new_tokens": 0, "max_length": 64}
+    fe.adapt(run, corpus, tmp_path / "new", **longer)
+    text = "The cat purrs in the barn today."
+    np.testing.assert_array_equal(fe.load(tmp_path / "new").logits(text), fe.load(run).logits(text))
+
+    fe.adapt(run, corpus, tmp_path / "old", extend="interpolate", **longer)
+    file = tmp_path / "old/run.toml"
+    older = file.read_text().replace('extend = "interpolate"\n', "")
+    file.write_text(older.replace("format = 2", "format = 1"))
+    for _ in range(2):  # The second time it is of today's format.
+        fe.adapt(run, corpus, tmp_path / "old", **longer)
+        assert fe.load(tmp_path / "old").config.position_scale == 2
+
+
 def test_the_batch_of_a_step(tokenizer):
     text, _ = tokenized([np.arange(size) % 50 + 5 for size in (900, 7, 333)]).hold_out()
     batch = fe.training_batch(fe.PackedText(text, tokenizer, 32), 11, batch_size=4, rate=0.3)

@@ -189,6 +189,7 @@ def test_layer_and_table_settings_reach_the_model_from_toml(corpus, tmp_path):
         None,
         False,
     )
+    assert model.config.num_heads == 8  # So that ALiBi's steepest slope is 1/2.
     np.testing.assert_allclose(np.linalg.norm(embed.embedding[...][ids], axis=1), [1, 2], rtol=1e-5)
 
 

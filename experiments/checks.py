@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.spatial import procrustes
 from sklearn.manifold import TSNE
 
 import flax_embed as fe
@@ -16,10 +15,6 @@ _COMMON, _MAP_POINTS = 100, 500
 
 def _errors(subject: Any, **batch: Any) -> int:
     return sum(found["severity"] == "error" for found in fe.doctor(subject, **batch)["findings"])
-
-
-def _map(table: np.ndarray, seed: int) -> np.ndarray:
-    return TSNE(init="pca", random_state=seed).fit_transform(table[-_MAP_POINTS:])
 
 
 def question(
@@ -72,21 +67,21 @@ def question(
     }
     lab.once("faults in a batch", misfed, faults)
 
-    table = np.asarray(model.encoder.embed.embedding[...])
+    table = np.asarray(model.encoder.embed.embedding[...])[-_MAP_POINTS:]
+    odd = np.arange(len(table)) % 2 == 1
 
-    def mapped(shrink: float, noise: float) -> Figures:
-        rng, centre = np.random.default_rng(0), table.mean(0)
-        changed = (
-            centre + shrink * (table - centre) + noise * rng.normal(0, table.std(), table.shape)
-        )
-        disparity = procrustes(_map(table, 0), _map(changed.astype(np.float32), 0))[2]
-        return {"map_change": float(disparity), "errors": _errors(changed)}
+    def mapped(collapsed: np.ndarray) -> Figures:
+        shrunk = table.mean(0) + 0.01 * (table - table.mean(0))
+        changed = np.where(collapsed[:, None], shrunk, table)
+        points = TSNE(random_state=0, perplexity=min(30, len(table) - 1)).fit_transform(changed)
+        return {
+            "map_spread": float(points.std()),
+            "half_spread": float(points[odd].std(0).mean()),
+            "errors": _errors(changed),
+        }
 
-    changes = {
-        "1% of noise added": {"shrink": 1, "noise": 0.01},
-        "collapsed to 1% of its spread": {"shrink": 0.01, "noise": 0},
-    }
-    lab.once("t-SNE", mapped, changes)
+    shares = {"none": odd & False, "every other row": odd, "all rows": odd | True}
+    lab.once("t-SNE, rows collapsed", mapped, {row: {"collapsed": shares[row]} for row in shares})
 
     def cut(percentile: int) -> Figures:
         lengths = text.ends - text.starts

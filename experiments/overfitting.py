@@ -32,6 +32,7 @@ def question(
         "MLP 2×, no dropout (default)": {},
         "MLP 4×": {"mlp_features": 4 * width},
         "MLP 8×": {"mlp_features": 8 * width},
+        "MLP 2×, a quarter more steps": {"steps": steps + steps // 4},  # As dear as MLP 4×.
         "dropout 0.1 in the input layer": {"embedding_dropout": 0.1},
         "dropout 0.1 throughout": {"dropout": 0.1},
     }

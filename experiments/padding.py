@@ -18,6 +18,7 @@ VARIANTS: runner.Variants = {
     "out of the loss, row zero (default)": {},
     "row random and trained": {"trained": True},
     "counted in the loss": {"counted": True},
+    "counted, and the row trained": {"counted": True, "trained": True},
 }
 
 

@@ -66,6 +66,9 @@ def question(
     wide_heads = {"positions": "alibi", "num_heads": models.width(size) // 64}
     schemes = {**SCHEMES, "ALiBi, heads 64 wide": wide_heads}
     lab.compare("schemes", learning, schemes, "loss")
+    lab.repeat(
+        "schemes", learning, {"sinusoidal": SCHEMES["sinusoidal"]}
+    )  # Its variants' baseline.
     ways = {
         f"{name}, {way}": {"way": way, **settings}
         for name, settings in schemes.items()

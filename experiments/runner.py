@@ -76,11 +76,14 @@ class Lab:
 
 
 def _recorded(value: Any) -> Any:
-    """A file is known by its name and its content, wherever it lies."""
+    """A file or folder is known by its name and its content, wherever it lies."""
     if not isinstance(value, Path):
         return value
-    with value.open("rb") as file:
-        return {"file": value.name, "sha256": hashlib.file_digest(file, "sha256").hexdigest()[:16]}
+    digests = []
+    for path in fe.Corpus(value).files:
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest()[:16])
+    return {"file": value.name, "sha256": " ".join(digests)}
 
 
 def _parser(question: Callable[..., None]) -> argparse.ArgumentParser:

@@ -42,8 +42,8 @@ def question(
     terms = sorted({word for word in words[1] if len(word) >= 3})
 
     def learned(**settings: Any) -> Path:
-        job = fe.learn_tokenizer
-        return models.once(lab.work, job, corpus, vocab_size=vocab_size, **settings).folder
+        settings = {"vocab_size": vocab_size} | settings
+        return models.once(lab.work, fe.learn_tokenizer, corpus, **settings).folder
 
     def fit(tokenizer: fe.Tokenizer) -> Figures:
         text = fe.tokenize(fe.Corpus(valid), tokenizer)
@@ -69,15 +69,20 @@ def question(
     }
     lab.once("units", lambda **settings: fit(fe.Tokenizer.load(learned(**settings))), kinds)
 
-    def cleaned(side: str) -> Figures:
-        run = models.once(lab.work, fe.adapt, model, corpus, valid=valid, new_tokens=0, steps=0)
+    def cleaned(side: str, **settings: Any) -> Figures:
+        run = models.once(lab.work, fe.adapt, model, corpus, valid=valid, steps=0, **settings)
         return {"unknown": run.result[side]["unknown_rate"]}
 
-    sides = {"as it comes": {"side": "before"}, "cleaned (default)": {"side": "after"}}
+    sides: runner.Variants = {
+        "as it comes": {"side": "before", "new_tokens": 0},
+        "cleaned": {"side": "after", "new_tokens": 0},
+        "cleaned, with 100 new tokens": {"side": "after", "new_tokens": 100},
+    }
     lab.once("a pretrained tokenizer", cleaned, sides)
 
     def threshold(seed: int, min_frequency: int) -> Figures:
-        folder = learned(min_frequency=min_frequency)
+        # In a smaller vocabulary there would be no room for the rare words anyway.
+        folder = learned(min_frequency=min_frequency, vocab_size=3 * vocab_size)
         f1 = entity_f1(train(tokenizer=folder, seed=seed), seed)
         return f1 | {"entries": fe.Tokenizer.load(folder).size}
 

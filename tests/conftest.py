@@ -1,10 +1,12 @@
 """Four CPU devices, no implicit broadcasting, a private cache, and small shared models."""
 
 import os
+from importlib import metadata
 
-# The tests compile far more than they compute.
+# The tests compile far more than they compute. XLA aborts on a flag that its version lacks.
 os.environ["XLA_FLAGS"] = (
     "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+    + " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
 )
 
 import hypothesis

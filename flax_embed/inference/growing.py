@@ -2,13 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
 from flax_embed import tables
+from flax_embed.data.batch import Batch
+from flax_embed.data.examples import Example
 from flax_embed.errors import InputError, check_choice
+from flax_embed.inference import engine
 from flax_embed.model import surgery
 from flax_embed.model.encoder import Encoder
 from flax_embed.options import NewRows
 from flax_embed.text.extending import forced_splits, in_running_text, is_unspaced
 from flax_embed.text.tokenizer import Tokenizer
+
+_MATCHING_ROUNDS = 10
 
 
 def with_new_rows(
@@ -54,3 +64,25 @@ def with_new_rows(
             )
         grown[path] = larger.reshape(rows, *old.shape[1:])
     return surgery.rebuilt(encoder, grown, vocab_size=rows)
+
+
+def with_matched_bias(
+    encoder: Encoder, examples: Sequence[Example], new: slice, shares: np.ndarray
+) -> Encoder:
+    """Moves the head's bias until, over the examples' targets, the `new` tokens get these `shares`.
+
+    A new word is common in its domain, yet starts out as unlikely as a rare one. At the rates that
+    suit trained weights, its bias would take thousands of steps to make that up.
+    """
+
+    def reading(encoder: Encoder, batch: Batch) -> Array:
+        logits = engine.logits(encoder, batch)
+        others = jax.nn.logsumexp(logits.at[..., new].set(-jnp.inf), -1, keepdims=True)
+        return logits[..., new] - others
+
+    odds = np.exp(np.concatenate(engine.run(encoder, reading, examples, share=0.25)), dtype=float)
+    gains = np.ones(len(shares))
+    for _ in range(_MATCHING_ROUNDS):  # Iterative scaling.
+        gains = shares / (odds / (1 + odds @ gains)[:, None]).mean(0)
+    bias = surgery.weights(encoder)["head/bias"]
+    return surgery.rebuilt(encoder, {"head/bias": bias.at[new].add(np.log(gains, dtype="f4"))})

@@ -10,9 +10,11 @@ import numpy as np
 import optax
 
 from flax_embed import optim
-from flax_embed.data.cache import TokenizedText
+from flax_embed.data.cache import TokenizedText, tokenize
+from flax_embed.data.masking import evaluation_examples, unigram_log_probabilities
 from flax_embed.errors import InputError
 from flax_embed.inference.comparing import fair_losses
+from flax_embed.inference.growing import with_matched_bias
 from flax_embed.inference.model import Model, load
 from flax_embed.jobs import masked_lm, starting
 from flax_embed.jobs.fitting import start_devices
@@ -34,6 +36,7 @@ from flax_embed.training.loop import Outcome, Progress
 logger = logging.getLogger(__name__)
 
 _ENOUGH_LONG_DOCUMENTS = 100
+_MATCHING_TOKENS = 3072
 _NEIGHBOURS = 3
 
 
@@ -78,6 +81,7 @@ def adapt(
         folder.depends_on(
             model=starting.model_digest(original), tokenizer=adapted.tokenizer.fingerprint
         )
+        _match_frequencies(adapted, text, original.tokenizer.size)
         starting.refit(adapted, chosen)
         if chosen.steps == 0:
             if folder.earlier.get("steps"):
@@ -124,6 +128,18 @@ def _grow_vocabulary(
     model.add_spellings(
         best_words(model.tokenizer, sample, room, settings.min_frequency), start=settings.new_rows
     )
+
+
+def _match_frequencies(model: Model, corpus: Corpus, first_new: int) -> None:
+    """Has the model guess each new token as often as the corpus holds it."""
+    tokenizer = model.tokenizer
+    if tokenizer.size > first_new:
+        text, new = tokenize(corpus, tokenizer), slice(first_new, tokenizer.size)
+        _, sample = text.hold_out(min(_MATCHING_TOKENS / text.num_tokens, 0.5))
+        examples = list(evaluation_examples(sample, tokenizer, min(model.max_length, 128)))
+        if examples:
+            shares = np.exp(unigram_log_probabilities(text.counts))[new]
+            model.encoder = with_matched_bias(model.encoder, examples, new, shares)
 
 
 def _course(

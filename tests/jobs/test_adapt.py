@@ -39,6 +39,19 @@ def test_the_shift_is_the_same_for_each_word_and_lowers_nothing_else():
     np.testing.assert_allclose(first, second, atol=1e-6)
 
 
+def test_adapting_has_new_words_guessed_as_often_as_the_corpus_holds_them(tokenizer, tmp_path):
+    encoder = small_encoder(noise=0)
+    encoder.embed.embedding[...] *= 0  # So that the bias alone decides, whatever the context.
+    fe.Model(encoder, tokenizer).save(tmp_path / "model")
+    (text := tmp_path / "a.txt").write_text("cat zebra zebra dog okapi\n" * 100)
+    fe.adapt(tmp_path / "model", text, tmp_path / "out", valid=text, steps=0)
+    (guesses,) = fe.load(tmp_path / "out").fill("cat [MASK]", top=2)
+    # 500 tokens, and one more for each of the 62 in the vocabulary.
+    assert {guess["token"]: guess["probability"] for guess in guesses} == pytest.approx(
+        {"zebra": 201 / 562, "okapi": 101 / 562}, rel=0.01
+    )
+
+
 def test_fair_loss_of_a_model_that_guesses_evenly_counts_its_pieces(tokenizer):
     def even(model):
         zeros = {

@@ -11,9 +11,13 @@ SCHEMES: runner.Variants = {
     "RoPE": {"positions": "rope"},
     "ALiBi, 8 heads": {"positions": "alibi", "num_heads": 8},
     "learned": {"positions": "learned"},
-    "sinusoidal": {"positions": "sinusoidal"},
+    "sinusoidal": {"positions": "sinusoidal", "combine": "add"},
     "none": {"positions": "none"},
-    "sinusoidal, tokens not scaled": {"positions": "sinusoidal", "scale_tokens": False},
+    "sinusoidal, tokens not scaled": {
+        "positions": "sinusoidal",
+        "combine": "add",
+        "scale_tokens": False,
+    },
     "sinusoidal, concatenated": {"positions": "sinusoidal", "combine": "concat"},
     "learned, concatenated": {"positions": "learned", "combine": "concat"},
 }

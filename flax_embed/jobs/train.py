@@ -193,6 +193,8 @@ def _from_scratch(settings: TrainSettings) -> TrainSettings:
         init_stddev=round(0.05 * narrowing, 4) if informed else 0.02,
         embedding_rate=0.75 if informed else 3.0,
     )
+    if (chosen.arch, chosen.positions) == ("modern", "sinusoidal"):
+        chosen = chosen.decide(combine="concat")
     if chosen.positions == "alibi":
         # With fewer than 8 heads, no slope is steep enough to single out a neighbour.
         chosen = chosen.decide(num_heads=max(width // HEAD_FEATURES, 8))

@@ -211,6 +211,12 @@ def test_continuing_a_pretrained_model_lowers_its_loss_and_slows_its_table(tmp_p
     assert_matches_transformers(fe.load(tmp_path / "run"), tmp_path / "run", relative=True)
 
 
+def test_a_modern_model_concatenates_sinusoids(corpus, monkeypatch):
+    monkeypatch.setattr(fe.Trainer, "memory", lambda *_: {})  # Spares a compilation.
+    plan = fe.dry_run(corpus, positions="sinusoidal", vocab_size=64, **QUICK)
+    assert plan["table_parameters"] == 64 * 96
+
+
 def test_a_dry_run_counts_what_a_run_makes(run, corpus):
     plan = fe.dry_run(corpus, optimizer="adamw", **QUICK)
     size = sum(weight.size for weight in surgery.weights(fe.load(run).encoder).values())

@@ -46,9 +46,8 @@ def question(
     lab.repeat("[CLS]", settling, stretches)
 
     def common(guessed: bool) -> Figures:
-        ids = (
-            model.encoder.logits(batch.rows, batch.targets).argmax(-1) if guessed else batch.labels
-        )
+        guesses = model.encoder.logits(batch.rows, batch.targets).argmax(-1)
+        ids = guesses if guessed else batch.labels
         among = np.isin(ids, np.argsort(-text.counts)[:_COMMON])
         return {"common_share": float(np.average(among, weights=batch.weights))}
 

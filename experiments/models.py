@@ -46,9 +46,8 @@ class Run:
 
 
 def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[
-        :16
-    ]
+    spelled = json.dumps(content, sort_keys=True, default=str)
+    return hashlib.sha256(spelled.encode()).hexdigest()[:16]
 
 
 def once(work: Path, job: Callable[..., Any], *inputs: Any, **settings: Any) -> Run:

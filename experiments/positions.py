@@ -70,9 +70,8 @@ def question(
     wide_heads = {"positions": "alibi", "num_heads": models.width(size) // 64}
     schemes = {**SCHEMES, "ALiBi, heads 64 wide": wide_heads}
     lab.compare("schemes", learning, schemes, "loss")
-    lab.repeat(
-        "schemes", learning, {"sinusoidal": SCHEMES["sinusoidal"]}
-    )  # Its variants' baseline.
+    # Two variants of sinusoids are judged against this one, so it is a baseline too.
+    lab.repeat("schemes", learning, {"sinusoidal": SCHEMES["sinusoidal"]})
     ways = {
         f"{name}, {way}": {"way": way, **settings}
         for name, settings in schemes.items()

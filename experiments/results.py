@@ -31,11 +31,9 @@ class Results:
             self._keep(trial["table"], trial["row"], trial["figures"])
 
     def begin(self, arguments: dict[str, Any], **about: Any) -> None:
-        """Starts the file, or checks that it was started with the same arguments."""
-        if not self.setup:
+        """Takes on a set-up, or checks that the trials so far had the same arguments."""
+        if not self.tables:
             self.setup = {"arguments": arguments, **about}
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._append(self.setup)
         for name, value in arguments.items():
             if (earlier := self.setup["arguments"].get(name)) != value:
                 raise ValueError(
@@ -53,6 +51,9 @@ class Results:
     def add(self, table: str, row: str, figures: Figures) -> None:
         """Records a row's next seed."""
         figures = json.loads(json.dumps(figures), parse_float=lambda x: float(f"{float(x):.5g}"))
+        if not self.tables:  # Only now, so that a mistaken argument leaves nothing behind.
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._append(self.setup)
         seed = len(self.trials(table, row))
         self._append({"table": table, "row": row, "seed": seed, "figures": figures})
         self._keep(table, row, figures)

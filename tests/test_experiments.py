@@ -107,6 +107,8 @@ def test_only_close_calls_are_repeated_and_a_stopped_question_goes_on(tmp_path, 
     # The baseline's deviation is 0.1, so one seed counts at 2.5 · 0.1 · √(1 + 1/3) = 0.29.
     losses = {"base": [3.9, 4.0, 4.1], "level": [4.1], "far": [5.0], "close": [4.3, 4.2]}
     calls, flags = [], ["--out", str(tmp_path)]
+    with pytest.raises(IndexError):  # One that fails at once does not claim the folder.
+        runner.ask(comparing({"base": []}, calls), [*flags, "--steps", "9"])
     with pytest.raises(IndexError):
         runner.ask(comparing(losses, calls), flags)
     losses["close"].append(4.4)

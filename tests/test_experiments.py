@@ -25,14 +25,14 @@ QUESTIONS = {
     "layer": (f"{SCRATCH} {TAGGED}", "default|float32"),
     "overfitting": (f"{SCRATCH} --passes 1", "default"),
     "padding": (SCRATCH, "counted"),
-    "optimisation": (f"{SCRATCH} {TAGGED} --model bert", "default"),
+    "optimisation": (f"{SCRATCH} {TAGGED} --model bert", "default|clipped, warm-up"),
     "vocabulary": (
         f"--corpus chinese.txt --valid chinese.txt {TAGGED} --model bert --steps 2 --length 16",
         "units|tokenizer|5",
     ),
     "new_tokens": (
         "--corpus valid.txt --valid valid.txt --vectors vectors.txt --model bert --steps 2",
-        "neighbours|random",
+        "neighbours|random|default",
     ),
     "invisible": (LABELLED, ""),
     "pretrained": ("--corpus valid.txt --model bert --healthy bert", ""),

@@ -53,10 +53,13 @@ def test_a_layer_that_blocks_the_table_s_gradient(run, corpus, tmp_path, caplog)
 
 
 def test_memorising_a_small_text(tmp_path, caplog):
-    (tmp_path / "a.txt").write_text("\n".join(story(5)))
-    (tmp_path / "b.txt").write_text("\n".join(story(99, seed=1)))
+    """The words come in random order, so all that can be learned of it is false elsewhere."""
+    words = story(1)[0].split()
+    lines = [" ".join(np.random.default_rng(n).permutation(words)) for n in range(100)]
+    (tmp_path / "a.txt").write_text("\n".join(lines[:4]))
+    (tmp_path / "b.txt").write_text("\n".join(lines[4:]))
     fe.train(
-        tmp_path / "a.txt", tmp_path / "run", valid=tmp_path / "b.txt", **QUICK | {"steps": 150}
+        tmp_path / "a.txt", tmp_path / "run", valid=tmp_path / "b.txt", **QUICK | {"steps": 80}
     )
     assert "overfitting" in warned(tmp_path / "run", caplog)
 

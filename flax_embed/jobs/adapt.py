@@ -35,7 +35,7 @@ from flax_embed.training.loop import Outcome, Progress
 
 logger = logging.getLogger(__name__)
 
-_ENOUGH_LONG_DOCUMENTS = 100
+_ENOUGH_LONG_ROWS = 100
 _MATCHING_TOKENS = 3072
 _NEIGHBOURS = 3
 
@@ -172,9 +172,9 @@ def _staged_optimizer(first_new: dict[str, int], settings: Any) -> optax.Gradien
 def _check_long_documents(text: TokenizedText, original: Model, adapted: Model) -> None:
     if adapted.max_length > original.max_length:
         middle = (original.max_length + adapted.max_length) // 2
-        if (long := int((text.ends - text.starts >= middle).sum())) < _ENOUGH_LONG_DOCUMENTS:
+        if (long := int(((text.ends - text.starts) // middle).sum())) < _ENOUGH_LONG_ROWS:
             logger.warning(
-                "Only %d documents reach %d tokens: too few to train the new positions well",
+                "The documents fill only %d rows of %d tokens: too few to train the new positions",
                 long,
                 middle,
             )

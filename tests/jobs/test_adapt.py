@@ -116,7 +116,12 @@ def test_new_rows_train_alone_first_and_longer_positions_get_a_warning(run, tmp_
         "head/bias": new,
     }
     assert fe.load(tmp_path / "staged").max_length == 48
-    assert "Only 0 documents reach 40 tokens" in caplog.text
+    assert "fill only 0 rows of 40 tokens" in caplog.text
+
+    caplog.clear()
+    (tmp_path / "a.txt").write_text(("the cat in the barnyard " * 300 + "\n") * 4)
+    fe.adapt(run, tmp_path / "a.txt", tmp_path / "few but long", **settings)
+    assert "too few" not in caplog.text
 
 
 def test_tokenizer_job_reports_its_fit_and_serves_train(corpus, tmp_path):

@@ -58,7 +58,8 @@ def question(
 
     def continued(**settings: Any) -> Figures:
         run = models.finish(lab.work, fe.train, corpus, from_model=model, log_every=1, **settings)
-        figures = {key: run.figures()[key] for key in ("loss", "skipped_steps", "table_gradient")}
+        every = run.figures()
+        figures = {key: every[key] for key in ("loss", "skipped_steps", "table_gradient")}
         if general is not None:
             figures["general_loss"] = models.score(fe.load(run.folder), general)["loss"]
         return figures | drift(run)

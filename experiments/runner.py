@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import inspect
 import logging
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
@@ -119,7 +118,6 @@ def ask(question: Callable[..., None], arguments: Sequence[str] | None = None) -
         results.begin(
             {name: _recorded(value) for name, value in given.items()},
             device=jax.devices()[0].device_kind,
-            cores=len(os.sched_getaffinity(0)),
             precision=fe.fastest_precision(),
             jax=version("jax"),
         )

@@ -4,14 +4,17 @@ All processes must make the same calls in the same order.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 from jaxtyping import PyTree
 
 from flax_embed.errors import InputError
+from flax_embed.training.allocation import local_gpus
 
 _MESSAGE_BYTES = 1024
 
@@ -19,16 +22,27 @@ _MESSAGE_BYTES = 1024
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     """Connects to the other processes. Cloud TPU and Slurm supply whatever is None."""
     if not jax.distributed.is_initialized():
+        # Detection may query a cloud's metadata server, so it runs only if something is missing.
+        detection = None if None in (coordinator, processes, process_id) else "deactivate"
         try:
-            # Left to itself, the coordinator would listen on every interface.
             jax.distributed.initialize(
-                coordinator, processes, process_id, coordinator_bind_address=coordinator
+                coordinator,
+                processes,
+                process_id,
+                local_device_ids=local_gpus(),
+                cluster_detection_method=detection,
+                coordinator_bind_address=coordinator,  # By default, every interface.
             )
         except (ValueError, RuntimeError) as error:
             raise InputError(
                 f"Could not join the other processes: {str(error)[:200]} Outside Cloud TPU and "
                 "Slurm, give `--coordinator`, `--processes` and `--process-id`."
             ) from None
+    if jax.process_count() > 1:
+        # Only process 0 writes the compile cache. On a rerun it alone might hit, and the others
+        # would wait for its part of the autotuning, which XLA divides among the processes.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX reads that setting only once.
     if not is_leader():
         logging.getLogger("flax_embed").setLevel(logging.ERROR)
 
@@ -38,10 +52,23 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
+def by_process(devices: Iterable[Any]) -> list[list[Any]]:
+    """Groups devices by process, in the order of a batch's rows and of a mesh.
+
+    The processes of one slice, which is a host of GPUs or a TPU slice, stand together.
+    """
+    groups: dict[tuple[int, int], list[Any]] = {}
+    for device in sorted(devices, key=lambda device: device.id):
+        place = getattr(device, "slice_index", None) or 0, device.process_index
+        groups.setdefault(place, []).append(device)
+    return [groups[place] for place in sorted(groups)]
+
+
 def share(rows: int) -> slice:
-    """Returns the rows of a batch that this process loads."""
-    size = rows // jax.process_count()
-    return slice(jax.process_index() * size, (jax.process_index() + 1) * size)
+    """Returns the rows of a batch that this process loads: those that its devices will hold."""
+    owners = [device.process_index for group in by_process(jax.devices()) for device in group]
+    first, count = owners.index(jax.process_index()), owners.count(jax.process_index())
+    return slice(rows * first // len(owners), rows * (first + count) // len(owners))
 
 
 def from_all(value: object) -> np.ndarray:

@@ -2,25 +2,49 @@
 
 import math
 import re
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
-import psutil
+import numpy as np
 from flax import nnx
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import PyTree
 
 from flax_embed.errors import InputError
 from flax_embed.sharding import MESH_AXES, spec, state_layout
+from flax_embed.training import hosts
+from flax_embed.training.allocation import host_memory
 
 Module = TypeVar("Module", bound=nnx.Module)
 
 _AUTO = (AxisType.Auto,) * len(MESH_AXES)
 
 
-def make_mesh(sizes: str = "") -> Mesh:
-    """Returns a mesh over every device, such as "data=2,fsdp=2". `data` takes what is left over."""
+def make_mesh(sizes: str = "", *, devices: Sequence[Any] | None = None) -> Mesh:
+    """Returns a mesh with the axes `data`, `fsdp` and `vocab`.
+
+    Devices are laid out host by host, with `data` outermost. So `fsdp` and `vocab`, which
+    communicate most, stay inside a host or a TPU slice whenever their product divides its size.
+
+    Args:
+      sizes: Of some axes, as in "data=2,fsdp=2". By default `data` takes what is left over.
+      devices: By default, those of all processes.
+
+    Raises:
+      InputError: If `sizes` is malformed, or does not multiply to the number of devices.
+    """
+    devices = jax.devices() if devices is None else devices
+    shape, groups = _parse_sizes(sizes, len(devices)), hosts.by_process(devices)
+    if len(groups) == 1:
+        grid = mesh_utils.create_device_mesh(shape, groups[0], allow_split_physical_axes=True)
+    else:  # JAX's order would scatter a process's devices, and so its rows, over the batch.
+        grid = np.concatenate(groups).reshape(shape)
+    return Mesh(grid, MESH_AXES, _AUTO)
+
+
+def _parse_sizes(sizes: str, devices: int) -> list[int]:
     parts = [re.fullmatch(r"\s*(\w+)\s*=\s*([1-9]\d*)\s*", p) for p in sizes.split(",") if sizes]
     given = {part[1].lower(): int(part[2]) for part in parts if part}
     if len(given) < len(parts) or given.keys() - MESH_AXES:
@@ -28,11 +52,10 @@ def make_mesh(sizes: str = "") -> Mesh:
             f"`mesh={sizes!r}` must give sizes to some of {', '.join(MESH_AXES)}, as in "
             "data=2,fsdp=2."
         )
-    devices = jax.device_count()
     given.setdefault("data", max(devices // math.prod(given.values()), 1))
     if math.prod(given.values()) != devices:
         raise InputError(f"`mesh={sizes!r}` must multiply to the number of devices, {devices}.")
-    return jax.make_mesh([given.get(axis, 1) for axis in MESH_AXES], MESH_AXES, _AUTO)
+    return [given.get(axis, 1) for axis in MESH_AXES]
 
 
 def with_all_axes(mesh: Mesh) -> Mesh:
@@ -46,7 +69,7 @@ def with_all_axes(mesh: Mesh) -> Mesh:
 def device_memory() -> int:
     """Returns the bytes that one device has. CPU devices share their host's memory."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return limit or psutil.virtual_memory().total // jax.local_device_count()
+    return limit or host_memory() // jax.local_device_count()
 
 
 def check_batch_size(devices: int, batch_size: int, micro_batches: int = 1) -> None:
@@ -62,7 +85,8 @@ def check_batch_size(devices: int, batch_size: int, micro_batches: int = 1) -> N
 
 def place_batch(batch: PyTree, mesh: Mesh, micro_batches: int) -> PyTree:
     """Deals this process's rows round the micro-batches, and puts them on its devices."""
-    check_batch_size(mesh.local_mesh.size, len(jax.tree.leaves(batch)[0]), micro_batches)
+    local = sum(device.process_index == jax.process_index() for device in mesh.devices.flat)
+    check_batch_size(local, len(jax.tree.leaves(batch)[0]), micro_batches)
     dealt = jax.tree.map(lambda x: x.reshape(-1, micro_batches, *x.shape[1:]).swapaxes(0, 1), batch)
     return jax.make_array_from_process_local_data(NamedSharding(mesh, spec(None, "rows")), dealt)
 

@@ -1,96 +1,39 @@
-"""Where caches live, and how to write a file or folder whole or not at all."""
+"""Where caches live, and how to write a file or folder whole or not at all.
 
+A file is written under a scratch name and renamed. A mounted bucket cannot rename folders, so a
+folder is written as a draft with a name of its own, and counts once its commit file is there.
+"""
+
+import hashlib
 import json
 import os
-import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock
 
+from flax_embed import scratch
 from flax_embed.errors import InputError
 
 PathLike = str | os.PathLike[str]
 LOCK = ".lock"
-_SCRATCH_SUFFIX = ".partial"
 _INCOMING = ".incoming"
+_CONFIG, _MODULES = "config.json", "modules.json"
+# `Path` turns "gs://bucket" into "gs:/bucket". A scheme of one letter is a Windows drive.
+_URL = re.compile(r"([a-z][a-z0-9+.:-]+):(?:/+|$)(.*)", re.IGNORECASE)
 
 
-def cache_folder(name: str) -> Path:
-    """Returns a folder under `$FLAX_EMBED_CACHE`, or under the user's cache folder."""
-    root = os.environ.get("FLAX_EMBED_CACHE") or platformdirs.user_cache_dir("flax_embed")
-    folder = Path(root, name)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path, which becomes `path` if the block succeeds."""
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}{_SCRATCH_SUFFIX}")
-    try:
-        yield scratch
-        scratch.replace(path)
-    finally:
-        _remove(scratch)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)
-
-
-def clear_scratch(folder: Path, name: str = "*") -> None:
-    """Deletes what killed writers left of `name`. The caller must hold a lock on it."""
-    for scratch in folder.glob(f".{name}.{'[0-9a-f]' * 32}{_SCRATCH_SUFFIX}"):
-        _remove(scratch)
-
-
-@contextmanager
-def replacing_model(folder: Path) -> Iterator[Path]:
-    """Yields a scratch folder, whose files replace the model in `folder` if the block succeeds.
-
-    The folder may hold other things, so it cannot be swapped whole. Instead one rename commits the
-    new files, and whoever comes next, writer or reader, moves them into place.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    finish_replacing(folder)
-    with replacing(folder / _INCOMING) as scratch:
-        scratch.mkdir()
-        yield scratch
-    finish_replacing(folder)
-
-
-def finish_replacing(folder: Path) -> None:
-    """Moves committed files into place. No library opens a mixture: config.json comes last."""
-    incoming, key = folder / _INCOMING, "config.json"
-    if not incoming.is_dir() or incoming.is_symlink():
-        return
-    with FileLock(incoming / LOCK):
-        if (incoming / key).exists():
-            if (folder / key).exists():
-                (folder / "modules.json").unlink(missing_ok=True)  # The old model's pooling rules.
-                (folder / key).unlink()
-            for name in sorted(contents(incoming), key=lambda name: name == key):
-                if (incoming / name).is_dir():
-                    _remove(folder / name)
-                (incoming / name).replace(folder / name)
-    shutil.rmtree(incoming, ignore_errors=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    """Replaces `path` with `text` in UTF-8."""
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
-
-
-def write_json(path: Path, value: object) -> None:
-    """Replaces `path` with `value` as JSON."""
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+def local_path(path: PathLike) -> Path:
+    """Returns `Path(path)`, but refuses a URL, which that would take for a relative path."""
+    if url := _URL.match(Path(path).as_posix()):
+        raise InputError(
+            f"{url[1]}://{url[2]} is a URL, and only paths on this machine can be read or written. "
+            "Mount the bucket, as with `gcsfuse --implicit-dirs BUCKET /mnt/bucket` or "
+            "`s3fs BUCKET /mnt/bucket`, and give a path under /mnt/bucket; or use a local copy."
+        )
+    return Path(path)
 
 
 def contents(folder: Path) -> set[str]:
@@ -99,5 +42,143 @@ def contents(folder: Path) -> set[str]:
         return set()
     if not folder.is_dir():
         raise InputError(f"{folder} is a file, not a folder.")
-    names = {path.name for path in folder.iterdir() if path.suffix != _SCRATCH_SUFFIX}
-    return names - {LOCK, _INCOMING}
+    names = {path.name for path in folder.iterdir() if path.suffix != scratch.SUFFIX}
+    return {name for name in names if name != LOCK and not name.startswith(_INCOMING)}
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path, whose file becomes `path` if the block succeeds."""
+    with scratch.scratch_for(path) as file:
+        yield file
+        file.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces `path` with `text` in UTF-8."""
+    with replacing(path) as file:
+        file.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: object) -> None:
+    """Replaces `path` with `value` as JSON."""
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def move_files(source: Path, target: Path, *, skip: Container[str] = ()) -> None:
+    """Moves a folder's files one by one, never through a link, and perhaps beside another mover."""
+    target.mkdir(exist_ok=True)
+    for path in list(source.glob("*")):
+        moved = target / path.name
+        if path.name in skip:
+            continue
+        with suppress(FileNotFoundError):
+            if path.is_dir() and not path.is_symlink():
+                if moved.is_symlink():
+                    moved.unlink()
+                move_files(path, moved)
+            else:
+                path.replace(moved)
+
+
+@contextmanager
+def _draft(path: Path, commit_file: str) -> Iterator[Path]:
+    """Yields a new folder named after `path`, which stays only if it gets its commit file."""
+    draft = path.with_name(f"{path.name}.{scratch.stamp()}")
+    draft.mkdir()
+    try:
+        yield draft
+    finally:
+        if not (draft / commit_file).exists():
+            scratch.remove(draft)
+
+
+def _committed(path: Path, commit_file: str) -> list[Path]:
+    """Returns the whole drafts of `path`."""
+    drafts = sorted(path.parent.glob(f"{path.name}*"))
+    return [draft for draft in drafts if (draft / commit_file).exists() and not draft.is_symlink()]
+
+
+def _clear_drafts(folder: Path, pattern: str, commit_file: str) -> None:
+    """Deletes what killed writers left in `folder`, but for drafts that they had committed."""
+    scratch.clear_scratch(folder)
+    for draft in folder.glob(f"{pattern}.{scratch.STAMP_PATTERN}"):
+        if not (draft / commit_file).exists() and scratch.is_abandoned(draft):
+            scratch.remove(draft)
+
+
+def cache_folder(name: str) -> Path:
+    """Returns a folder under `$FLAX_EMBED_CACHE`, or under the user's cache folder."""
+    root = os.environ.get("FLAX_EMBED_CACHE") or platformdirs.user_cache_dir("flax_embed")
+    folder = local_path(root) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cache_entry(cache: str, key: str, commit_file: str, build: Callable[[Path], str]) -> Path:
+    """Returns the folder that a cache holds for `key`, building it if there is none.
+
+    Hosts that share no locks may build at the same time. None ever replaces a file, which another
+    may have mapped into memory: the later ones drop their drafts.
+
+    Args:
+      cache: The cache's name.
+      key: Everything that the entry depends on.
+      commit_file: The name of the file that is written last.
+      build: Writes any other files into a folder, and returns the text of `commit_file`.
+    """
+    entry = cache_folder(cache) / hashlib.sha256(key.encode()).hexdigest()[:32]
+    if whole := _committed(entry, commit_file):
+        return whole[0]
+    with scratch.lock(entry.with_suffix(LOCK)):
+        _clear_drafts(entry.parent, "*", commit_file)
+        if not _committed(entry, commit_file):
+            with _draft(entry, commit_file) as draft:
+                text = build(draft)
+                if not _committed(entry, commit_file):
+                    write_text(draft / commit_file, text)
+    return _committed(entry, commit_file)[0]
+
+
+@contextmanager
+def replacing_model(folder: Path) -> Iterator[Path]:
+    """Yields a draft folder, whose files replace the model in `folder`.
+
+    Write config.json last, with `write_json`: that commits the draft, and whoever comes next,
+    writer or reader, moves it into place.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    finish_replacing(folder)
+    _clear_drafts(folder, _INCOMING, _CONFIG)
+    with _draft(folder / _INCOMING, _CONFIG) as draft:
+        yield draft
+    finish_replacing(folder)
+
+
+def finish_replacing(folder: Path) -> None:
+    """Moves any committed draft of a model into place."""
+    for draft in _committed(folder / _INCOMING, _CONFIG):
+        with scratch.host_lock(folder / _INCOMING):
+            _install(draft, folder)
+
+
+def _install(draft: Path, folder: Path) -> None:
+    """No library opens a mixture of two models, since config.json goes first and comes back last.
+
+    The two files that are deleted come back as copies, so that several hosts may do this at once:
+    one that lags behind puts back what it deletes.
+    """
+    copies = {}
+    for name in (_MODULES, _CONFIG):
+        with suppress(FileNotFoundError):
+            copies[name] = (draft / name).read_text(encoding="utf-8")
+    if _CONFIG not in copies:  # Another process has finished.
+        return
+    if (folder / _CONFIG).exists():
+        (folder / _MODULES).unlink(missing_ok=True)  # The old model's pooling rules.
+        (folder / _CONFIG).unlink(missing_ok=True)
+    move_files(draft, folder, skip={*copies, LOCK})
+    for name, text in copies.items():
+        write_text(folder / name, text)
+    (draft / _CONFIG).unlink(missing_ok=True)
+    scratch.remove(draft)

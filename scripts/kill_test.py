@@ -35,11 +35,12 @@ def losses(out: Path) -> list[float]:
 
 
 def saving(out: Path) -> bool:
-    return any(out.glob("checkpoints/*-tmp*"))
+    steps = out.glob("checkpoints/*[0-9]")
+    return any(not (step / "commit_success.txt").exists() for step in steps)
 
 
 def exporting(out: Path) -> bool:
-    return any(out.glob(".*incoming*"))
+    return any(out.glob(".incoming*"))
 
 
 def kill_once(args: argparse.Namespace, out: Path, number: int, rng: random.Random) -> str:
@@ -97,7 +98,7 @@ def main() -> None:
         ]
         if results[0] != results[1]:
             sys.exit("The weights or the losses differ.")
-        if leftovers := [*killed.rglob("*-tmp*"), *killed.glob(".*.partial")]:
+        if leftovers := [*killed.rglob("*-tmp*"), *killed.glob(".*.*")]:
             sys.exit(f"Files were left behind: {leftovers}")
         print("The weights and every step's loss are identical")
 

@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from flax_embed.cli import adapting, diagnosing, training, using
+from flax_embed.cli import adapting, diagnosing, flags, training, using
 from flax_embed.errors import InputError
 
 app = typer.Typer(
@@ -32,7 +32,7 @@ for command in (
     diagnosing.inspect,
     using.vectors,
 ):
-    app.command()(command)
+    app.command()(flags.refusing_urls(command))
 
 
 def main() -> None:

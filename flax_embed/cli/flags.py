@@ -1,6 +1,7 @@
 """Flags that several commands share, and flags made from a class of settings."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from typer import Argument, Option
 
 from flax_embed import options
 from flax_embed.jobs.settings import RunSettings, value_type
+from flax_embed.storage import local_path
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -26,6 +28,19 @@ Long = Annotated[options.LongText, Option(help="What to do with texts past the m
 MaxLength = Annotated[int | None, Option(min=3, help="The most tokens to read at once.")]
 Extend = Annotated[options.Lengthening | None, Option(help="Stretch positions to --max-length.")]
 Precision = Annotated[options.Precision | None, Option(help="Of matrix products.")]
+
+
+def refusing_urls(command: Callable[..., None]) -> Callable[..., None]:
+    """Checks a command's paths before it downloads, loads or writes anything."""
+
+    @functools.wraps(command)
+    def checked(**arguments: Any) -> None:
+        for value in arguments.values():
+            if isinstance(value, Path):
+                local_path(value)
+        command(**arguments)
+
+    return checked
 
 
 def with_settings(settings: type[RunSettings]) -> Callable[[Command], Command]:

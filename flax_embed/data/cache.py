@@ -1,18 +1,16 @@
 """A corpus as token ids on disk, keyed by its content and its tokenizer."""
 
 import dataclasses
-import hashlib
 import itertools
 import json
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from filelock import FileLock
 
 from flax_embed.data.randomness import random_bits
 from flax_embed.errors import InputError
-from flax_embed.storage import cache_folder, clear_scratch, replacing
+from flax_embed.storage import cache_entry
 from flax_embed.streams import chunked, prefetched
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizer import Tokenizer
@@ -101,14 +99,13 @@ def tokenize(
     A corpus of nothing but unknown tokens is refused, unless `allow_unknown`.
     """
     key = f"{_LAYOUT} {corpus.digest} {tokenizer.digest} {words}"
-    folder = cache_folder("tokens") / hashlib.sha256(key.encode()).hexdigest()[:32]
     dtype = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            clear_scratch(folder.parent, folder.name)
-            with replacing(folder) as scratch:
-                scratch.mkdir()
-                _write(scratch, corpus, tokenizer, dtype, words)
+
+    def build(folder: Path) -> str:
+        _write(folder, corpus, tokenizer, dtype, words)
+        return json.dumps(sorted(set(corpus.units)))
+
+    folder = cache_entry("tokens", key, "units.json", build)
     counts = np.fromfile(folder / "counts", "<i8")
     if not (counts if allow_unknown else counts[tokenizer.ordinary_ids]).any():
         raise InputError(f"{corpus.name} holds no text that the tokenizer knows.")
@@ -150,4 +147,3 @@ def _write(
             word_file.write(flags)
             counts += np.bincount(ids, minlength=len(counts))
     (folder / "counts").write_bytes(counts.tobytes())
-    (folder / "units.json").write_text(json.dumps(sorted(set(corpus.units))))

@@ -14,7 +14,14 @@ from flax_embed.hub.sentence import SentenceRules
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
 from flax_embed.positions import sinusoidal
-from flax_embed.storage import PathLike, contents, finish_replacing, replacing_model, write_json
+from flax_embed.storage import (
+    PathLike,
+    contents,
+    finish_replacing,
+    local_path,
+    replacing_model,
+    write_json,
+)
 from flax_embed.text.files import read_json
 from flax_embed.text.sources import locate
 from flax_embed.text.tokenizer import Tokenizer
@@ -69,7 +76,7 @@ def read_unchecked(source: PathLike) -> tuple[Stored, dict[str, Any]]:
 
 def write_folder(folder: Path, stored: Stored) -> None:
     """Writes a model into a new or empty folder, over another model, or into its run's folder."""
-    finish_replacing(folder)
+    finish_replacing(local_path(folder))
     held = contents(folder)
     if held and not held & {weights.FILE, "run.toml"}:
         raise InputError(f"{folder} holds other files, such as {min(held)}. Choose a new folder.")
@@ -87,12 +94,12 @@ def write_folder(folder: Path, stored: Stored) -> None:
     }
     tensors = tensors | weights.to_tensors(config, arrays, own_type=own_type)
     segments = config.segments != "off" and config.num_segments > 1
-    with replacing_model(folder) as scratch:
-        weights.write_tensors(scratch, tensors)
-        tokenizer.save(scratch, max_length=config.max_length, segments=segments)
+    with replacing_model(folder) as draft:
+        weights.write_tensors(draft, tensors)
+        tokenizer.save(draft, max_length=config.max_length, segments=segments)
         if sentence is not None:
-            sentence.write(scratch, config.features)
-        write_json(scratch / "config.json", settings)
+            sentence.write(draft, config.features)
+        write_json(draft / "config.json", settings)  # Last, since it commits the draft.
 
 
 def _with_sinusoids_as_table(

@@ -26,7 +26,7 @@ from flax_embed.hub.folder import read_unchecked
 from flax_embed.inference.model import Model, load
 from flax_embed.options import Documents
 from flax_embed.positions import sinusoidal
-from flax_embed.storage import PathLike
+from flax_embed.storage import PathLike, local_path
 from flax_embed.text.corpus import Corpus, Paths
 from flax_embed.training.metrics import Record, read_metrics
 
@@ -149,7 +149,7 @@ def doctor(
       encoding: See `Corpus`.
     """
     if html is not None:
-        _check_page(Path(html))
+        _check_page(local_path(html))
     texts = None
     if corpus is not None:
         texts = Corpus(corpus, documents=documents, text_column=text_column, encoding=encoding)

@@ -10,7 +10,7 @@ import numpy as np
 from flax_embed.errors import InputError
 from flax_embed.inference.model import Model
 from flax_embed.options import LongText, Pooling
-from flax_embed.storage import replacing
+from flax_embed.storage import local_path, replacing
 from flax_embed.text.labelled import read_texts
 from flax_embed.text.vectors import write_word_vectors
 
@@ -28,7 +28,7 @@ def encode_file(
     progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, Any]:
     """Streams a vector for each line or row of `file` into the `.npy` file `out`."""
-    if out.suffix.lower() != ".npy":
+    if local_path(out).suffix.lower() != ".npy":
         raise InputError(f"{out} must end in .npy.")
     # The header needs the count, and counting finds a damaged file before any work is done.
     total = sum(1 for _ in read_texts(file, {"text": text_column}, encoding))

@@ -7,13 +7,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import filelock
 import numpy as np
 import tomli_w
 
 from flax_embed.errors import InputError
 from flax_embed.jobs.settings import RunSettings, read_toml
-from flax_embed.storage import LOCK, PathLike, clear_scratch, contents, write_text
+from flax_embed.scratch import clear_scratch, lock
+from flax_embed.storage import LOCK, PathLike, contents, local_path, write_text
 from flax_embed.training import hosts
 
 FORMAT = 2
@@ -98,7 +98,7 @@ class RunFolder(Generic[Settings]):
 @contextmanager
 def claim(out: PathLike) -> Iterator[Path]:
     """Locks a run's folder. One that holds anything else is refused untouched."""
-    path = Path(out)
+    path = local_path(out)
     with ExitStack() as stack:
         hosts.on_leader(lambda: stack.enter_context(_locked(path)))
         if not hosts.from_all((path / LOCK).exists()).all():
@@ -115,17 +115,18 @@ def _locked(path: Path) -> Iterator[None]:
         )
     created = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path / LOCK).acquire(timeout=0)
-    except filelock.Timeout:
-        raise InputError(f"Another run is writing to {path}.") from None
-    try:
-        with lock:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock(path / LOCK, wait=False))
+        except BlockingIOError:
+            raise InputError(f"Another run is writing to {path}.") from None
+        try:
             clear_scratch(path)
             yield
-    finally:
-        if not contents(path):  # A command that never started leaves nothing behind.
-            (path / LOCK).unlink(missing_ok=True)
-            for folder in created:
-                if not any(folder.iterdir()):
-                    folder.rmdir()
+        finally:
+            stack.close()
+            if not contents(path):  # A command that never started leaves nothing behind.
+                (path / LOCK).unlink(missing_ok=True)
+                for folder in created:
+                    if not any(folder.iterdir()):
+                        folder.rmdir()

@@ -7,7 +7,7 @@ from typing import Any
 from flax_embed.data.cache import tokenize
 from flax_embed.errors import InputError
 from flax_embed.options import Documents, TokenizerKind
-from flax_embed.storage import PathLike, contents
+from flax_embed.storage import PathLike, contents, local_path
 from flax_embed.text.corpus import Corpus, Paths
 from flax_embed.text.domain import train_tokenizer
 from flax_embed.text.extending import HAN, read_terms
@@ -44,8 +44,9 @@ def learn_tokenizer(
     encoding: str = "utf-8",
 ) -> dict[str, Any]:
     """Learns a tokenizer, saves it in `out`, and returns its `measure` on the corpus."""
+    folder = local_path(out)
     text = Corpus(corpus, documents=documents, text_column=text_column, encoding=encoding)
-    held = contents(Path(out))
+    held = contents(folder)
     if others := held - {"tokenizer.json", "tokenizer_config.json"}:
         raise InputError(f"{out} holds other files, such as {min(others)}. Choose a new folder.")
     tokenizer = train_tokenizer(
@@ -56,7 +57,8 @@ def learn_tokenizer(
         terms=[] if terms is None else list(read_terms(Path(terms), encoding)),
         lowercase=not cased,
     )
-    if "tokenizer.json" in held and Tokenizer.load(Path(out)).digest != tokenizer.digest:
+    if "tokenizer.json" in held and Tokenizer.load(folder).digest != tokenizer.digest:
         raise InputError(f"{out} holds another tokenizer. Choose a new folder.")
-    tokenizer.save(Path(out))
-    return {"out": str(out), **measure(tokenizer, text)}
+    measures = measure(tokenizer, text)
+    tokenizer.save(folder)
+    return {"out": str(out), **measures}

@@ -13,6 +13,7 @@ from typing import Any
 import webencodings
 
 from flax_embed.errors import InputError
+from flax_embed.storage import local_path
 
 _BLOCK_BYTES = 1 << 20
 _LONGEST_LINE = 1 << 30  # Bytes. A line is held in memory whole.
@@ -29,7 +30,7 @@ def suffix(path: Path) -> str:
 
 def check_file(path: Path) -> None:
     """Raises unless `path` is a file that can be read more than once."""
-    if not path.is_file():
+    if not local_path(path).is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}.")
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from flax_embed.errors import InputError
-from flax_embed.storage import PathLike, finish_replacing
+from flax_embed.storage import PathLike, finish_replacing, local_path
 
 _TOKENIZER_FILES = [
     "tokenizer.json",
@@ -26,10 +26,11 @@ _MODEL_FILES = [
 
 def locate(source: PathLike, *, weights: bool = True) -> Path:
     """Returns the folder that holds `source`, downloading it if it is a name."""
-    if Path(source).is_dir():
-        finish_replacing(Path(source))
-        return Path(source)
-    if Path(source).exists():
+    path = local_path(source)
+    if path.is_dir():
+        finish_replacing(path)
+        return path
+    if path.exists():
         raise InputError(f"{source} is a file. Give the folder that holds it.")
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
         raise InputError(f"The folder {source} does not exist.")

@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from flax_embed.errors import InputError
-from flax_embed.storage import PathLike, write_json, write_text
+from flax_embed.storage import PathLike, local_path, write_json, write_text
 from flax_embed.text.files import read_json, read_lines
 from flax_embed.text.sources import locate
 
@@ -98,7 +98,7 @@ class Tokenizer:
             **({} if max_length is None else {"model_max_length": max_length}),
             **self.roles,
         }
-        folder.mkdir(parents=True, exist_ok=True)
+        local_path(folder).mkdir(parents=True, exist_ok=True)
         write_json(folder / "tokenizer_config.json", settings)
         write_text(folder / "tokenizer.json", self.backend.to_str())
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from flax_embed.errors import InputError
-from flax_embed.storage import PathLike, replacing, write_text
+from flax_embed.storage import PathLike, local_path, replacing, write_text
 from flax_embed.text.files import open_bytes, suffix
 
 _BLOCK_BYTES = 1 << 24
@@ -135,7 +135,7 @@ def _binary(data: bytes, path: Path, count: int, width: int) -> Block:
 
 def write_word_vectors(path: Path, words: Sequence[str], table: np.ndarray) -> list[Path]:
     """Writes `.npy`, word2vec text (`.txt`, `.vec`) or the projector's two `.tsv` files."""
-    kind = path.suffix.lower()
+    kind = local_path(path).suffix.lower()
     if kind not in (".npy", ".txt", ".vec", ".tsv"):
         raise InputError(f"{path} must end in .npy, .txt, .vec or .tsv.")
     # White space would end a word or a line, so it is spelled out.

@@ -1,18 +1,17 @@
 """Learns a WordPiece vocabulary from a corpus, with the same result every time."""
 
-import hashlib
 import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 import tokenizers
-from filelock import FileLock
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from flax_embed.errors import InputError
-from flax_embed.storage import cache_folder
+from flax_embed.storage import cache_entry
 from flax_embed.text.cleaning import cleaning, count_characters
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizer import BERT_SPECIAL_TOKENS, Tokenizer, wordpiece_backend
@@ -118,9 +117,9 @@ def corpus_tokenizer(
 ) -> Tokenizer:
     """Returns `train_wordpiece`'s result for a corpus, from the cache if it was learned before."""
     key = f"{_METHOD} {corpus.digest} {vocab_size} {lowercase}"
-    folder = cache_folder("tokenizers") / hashlib.sha256(key.encode()).hexdigest()[:32]
-    with FileLock(folder.with_suffix(".lock")):
-        if not (folder / "tokenizer.json").exists():
-            passages = (text for text, _ in corpus.passages())
-            train_wordpiece(passages, vocab_size, lowercase=lowercase).save(folder)
-    return Tokenizer.load(folder)
+
+    def learn(_: Path) -> str:
+        passages = (text for text, _ in corpus.passages())
+        return train_wordpiece(passages, vocab_size, lowercase=lowercase).backend.to_str()
+
+    return Tokenizer.load(cache_entry("tokenizers", key, "tokenizer.json", learn))

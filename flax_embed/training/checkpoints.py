@@ -1,4 +1,9 @@
-"""Orbax checkpoints, one folder for each step, with a checksum that Orbax does not keep."""
+"""Orbax checkpoints, one folder for each step, with a checksum that Orbax does not keep.
+
+A mounted bucket cannot rename folders, so a step is written and deleted in place, with a marker
+file beside it. A marked step counts only while it holds Orbax's commit file. An unmarked one is
+never taken for a leftover, whatever it lacks.
+"""
 
 import logging
 import shutil
@@ -13,6 +18,8 @@ import orbax.checkpoint.experimental.v1 as ocp
 from jaxtyping import Array
 
 from flax_embed.errors import InputError
+from flax_embed.scratch import remove
+from flax_embed.storage import local_path, move_files
 from flax_embed.training import hosts
 from flax_embed.training.step import TrainState
 from flax_embed.trees import map_named, named_leaves
@@ -20,6 +27,7 @@ from flax_embed.trees import map_named, named_leaves
 logger = logging.getLogger(__name__)
 
 _KEEP_NEWEST = 2
+_COMMIT_FILE = "commit_success.txt"
 
 
 @jax.jit
@@ -33,12 +41,33 @@ class Checkpoints:
     """The checkpoints in one folder. A save runs in the background until the next call."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder.absolute()
+        self.folder = local_path(folder).absolute()
         self._pending: tuple[Any, int, Collection[int]] | None = None
 
     def steps(self) -> list[int]:
-        """Returns the steps that have a folder, oldest first."""
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdigit())
+        """Returns the steps that were saved to the end, oldest first."""
+        return sorted(step for step in self._folders() if not self._is_unfinished(step))
+
+    def _folders(self) -> list[int]:
+        return [int(path.name) for path in self.folder.glob("*") if path.name.isdigit()]
+
+    def _marker(self, step: int) -> Path:
+        return self.folder / f"{step}.marker-tmp"
+
+    def _is_unfinished(self, step: int) -> bool:
+        return self._marker(step).exists() and not (self.folder / str(step) / _COMMIT_FILE).exists()
+
+    def _mark_unfinished(self, step: int) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._marker(step).touch()
+        (self.folder / str(step) / _COMMIT_FILE).unlink(missing_ok=True)
+
+    def _sweep(self) -> None:
+        """Deletes the unfinished steps, and only then the markers."""
+        for step in filter(self._is_unfinished, self._folders()):
+            shutil.rmtree(self.folder / str(step))
+        for leftover in self.folder.glob("*-tmp*"):
+            remove(leftover)
 
     def save(self, state: TrainState, *, keep: Collection[int] = ()) -> None:
         """Starts a save. Once it is whole, all but the two newest steps and `keep` are deleted."""
@@ -46,9 +75,13 @@ class Checkpoints:
         step, arrays = int(state.step), named_leaves(state)
         if step <= max(self.steps(), default=-1):
             raise InputError(f"Cannot save step {step}: {self.folder} holds {self.steps()[-1]}.")
-        hosts.on_leader(lambda: self.folder.mkdir(parents=True, exist_ok=True))
+        hosts.on_leader(self._sweep)  # A failed save of this step would be in the way.
+        hosts.on_leader(partial(self._mark_unfinished, step))
         metadata = {"checksum": int(_checksum(arrays))}
-        response = ocp.save_async(self.folder / str(step), arrays, custom_metadata=metadata)
+        context = ocp.Context()
+        context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE
+        with context:
+            response = ocp.save_async(self.folder / str(step), arrays, custom_metadata=metadata)
         self._pending = response, step, keep
 
     def wait(self) -> None:
@@ -67,9 +100,8 @@ class Checkpoints:
 
         def delete() -> None:
             for step in sorted(choose(self.steps()), reverse=True):
-                (self.folder / str(step)).rename(self.folder / f"{step}.deleted-tmp")
-            for unfinished in self.folder.glob("*-tmp*"):
-                shutil.rmtree(unfinished)
+                self._mark_unfinished(step)
+            self._sweep()
 
         hosts.on_leader(delete)
 
@@ -107,8 +139,10 @@ class Checkpoints:
 
     def _set_aside(self, step: int) -> None:
         aside = self.folder / f"{step}.damaged"
-        shutil.rmtree(aside, ignore_errors=True)
-        (self.folder / str(step)).rename(aside)
+        remove(aside)
+        self._mark_unfinished(step)
+        move_files(self.folder / str(step), aside)
+        self._sweep()
 
     def discard_after(self, step: int) -> None:
         """Deletes the checkpoints past `step`."""

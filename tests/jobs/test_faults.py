@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import flax_embed as fe
-from flax_embed import storage
+from flax_embed import scratch
 from flax_embed.hub.sentence import SentenceRules
 from flax_embed.text import files
 from support import QUICK, small_encoder
@@ -57,6 +57,7 @@ def test_a_model_is_replaced_whole_wherever_the_writer_dies(
             lives = itertools.count(moment, -1)
             for name in ("replace", "unlink"):
                 patch.setattr(Path, name, mortal(getattr(Path, name), lives))
+            patch.setattr(scratch, "_host", lambda: "0" * 8)  # So its lock does not outlive it.
             try:
                 new.save(folder)
                 break
@@ -74,18 +75,13 @@ def test_a_full_disk_leaves_the_old_model(tokenizer, tmp_path):
     assert (fe.load(tmp_path).config.family, set(tmp_path.iterdir())) == ("bert", names)
 
 
-def test_a_full_disk_or_a_killed_writer_leaves_no_token_cache(
-    tokenizer, corpus, tmp_path, monkeypatch
-):
+def test_a_full_disk_leaves_no_token_cache(tokenizer, corpus, tmp_path, monkeypatch):
     monkeypatch.setenv("FLAX_EMBED_CACHE", str(tmp_path))
-    with monkeypatch.context() as patch, largest_file(1000):
-        patch.setattr(storage, "_remove", lambda _: None)  # As after kill -9.
-        with pytest.raises(OSError, match="too large"):
-            fe.tokenize(fe.Corpus(corpus), tokenizer)
-    assert len(list(tmp_path.glob("tokens/.*.partial"))) == 1
+    with largest_file(1000), pytest.raises(OSError, match="too large"):
+        fe.tokenize(fe.Corpus(corpus), tokenizer)
+    assert [path.suffix for path in tmp_path.glob("tokens/*")] == [".lock"]
     expected = np.concatenate(tokenizer.encode(corpus.read_text().splitlines()))
     np.testing.assert_array_equal(fe.tokenize(fe.Corpus(corpus), tokenizer).ids, expected)
-    assert not list(tmp_path.glob("tokens/.*.partial"))
 
 
 def test_a_run_goes_on_after_a_damaged_checkpoint_and_a_full_disk(run, corpus, tmp_path, caplog):

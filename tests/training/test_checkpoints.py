@@ -1,4 +1,5 @@
 import resource
+import shutil
 from pathlib import Path
 
 import jax
@@ -105,3 +106,39 @@ def test_saved_on_four_devices_and_restored_on_fewer(tmp_path, devices):
     table = checkpoints.resume(placed(state(0), devices)).params["layer0"]
     assert len(table.sharding.device_set) == devices
     np.testing.assert_array_equal(table, state(1).params["layer0"])
+
+
+def test_a_save_that_never_committed_is_swept_away_unread(tmp_path, caplog):
+    checkpoints = saved(tmp_path, 1)
+    checkpoints.save(state(2))
+    checkpoints._pending[0].result()
+    (tmp_path / "2/commit_success.txt").unlink()  # As if killed just before it.
+    assert Checkpoints(tmp_path).resume(state(0)).step == 1
+    assert ([path.name for path in tmp_path.iterdir()], caplog.text) == (["1"], "")
+
+
+def test_a_save_counts_as_soon_as_it_commits(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    checkpoints.save(state(1))
+    checkpoints._pending[0].result()  # As if killed before `wait`.
+    assert Checkpoints(tmp_path).resume(state(0)).step == 1
+
+
+def test_a_half_deleted_checkpoint_is_swept_away_unread(tmp_path, monkeypatch, caplog):
+    def delete_a_part(path):
+        (path / "_CHECKPOINT_METADATA").unlink()
+        raise KeyboardInterrupt
+
+    checkpoints = saved(tmp_path, 1, 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", delete_a_part)
+        with pytest.raises(KeyboardInterrupt):
+            checkpoints.discard_after(1)
+    assert checkpoints.resume(state(0)).step == 1
+    assert ([path.name for path in tmp_path.iterdir()], caplog.text) == (["1"], "")
+
+
+def test_a_checkpoint_that_was_committed_by_renaming_needs_no_commit_file(tmp_path):
+    checkpoints = saved(tmp_path, 1)
+    (tmp_path / "1/commit_success.txt").unlink()
+    assert checkpoints.resume(state(0)).step == 1

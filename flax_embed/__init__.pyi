@@ -6,6 +6,7 @@ from . import optim as optim
 from . import positions as positions
 from . import tables as tables
 from . import testing as testing
+from .compute import Compute as Compute
 from .contexts import from_contexts as from_contexts
 from .data.batch import Batch as Batch
 from .data.batch import Rows as Rows

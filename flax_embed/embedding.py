@@ -164,15 +164,19 @@ class TransformerEmbedding(nnx.Module):
         *,
         segments: Int[ArrayLike, "*#batch length"] | None = None,
         positions: Real[ArrayLike, "*#batch length"] | None = None,
+        token_vectors: Float[Array, "*batch length width"] | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> Float[Array, "*batch length features"]:
         """Embeds `ids`. `segments` default to 0, and `positions` count from 0 along the last axis.
 
         An id, segment or position out of range is an error where values are known. Under `jit`
-        it gives a vector of NaN, never another row.
+        it gives a vector of NaN, never another row. `token_vectors` stand in for the rows of `ids`,
+        where the caller has looked those up itself.
         """
-        x, segment, position = self.parts(ids, segments=segments, positions=positions)
+        x, segment, position = self.parts(
+            ids, segments=segments, positions=positions, token_vectors=token_vectors
+        )
         if segment is not None:
             x += segment
         if position is not None:
@@ -191,15 +195,13 @@ class TransformerEmbedding(nnx.Module):
         *,
         segments: Int[ArrayLike, "*#batch length"] | None = None,
         positions: Real[ArrayLike, "*#batch length"] | None = None,
+        token_vectors: Float[Array, "*batch length width"] | None = None,
     ) -> tuple[Array, Array | None, Array | None]:
         """Returns the token, segment and position vectors in float32; None for an absent part."""
         shape = jnp.shape(ids)
         if not shape:
             raise InputError(f"`ids={ids}` needs a length axis.")
-        token = _rows(self.embedding[...], ids, "ids")
-        if self.padding_id is not None:
-            padding = jnp.asarray(ids)[..., None] == self.padding_id
-            token = jnp.where(padding, jax.lax.stop_gradient(token), token)
+        token = self._token_vectors(ids) if token_vectors is None else token_vectors
         if self.scale_tokens:
             token *= math.sqrt(token.shape[-1])
 
@@ -215,6 +217,13 @@ class TransformerEmbedding(nnx.Module):
         segment = for_each_token("segments", self._segment_vectors(segments))
         position = for_each_token("positions", self._position_vectors(positions, shape))
         return token, segment, position
+
+    def _token_vectors(self, ids: ArrayLike) -> Array:
+        token = _rows(self.embedding[...], ids, "ids")
+        if self.padding_id is None:
+            return token
+        padding = jnp.asarray(ids)[..., None] == self.padding_id
+        return jnp.where(padding, jax.lax.stop_gradient(token), token)
 
     def _segment_vectors(self, segments: ArrayLike | None) -> Array | None:
         if self.segment_table is None:

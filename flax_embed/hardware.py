@@ -1,17 +1,47 @@
 """What this machine is good at, and process-wide settings that a program may opt into."""
 
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
+from flax_embed.allocation import host_memory
 from flax_embed.allocator import keep_freed_memory
 from flax_embed.options import Precision
 from flax_embed.storage import cache_folder
 
+# cuBLAS adds a bias or the residual stream as it multiplies, which XLA's own products cannot. And
+# products that XLA merged would need a pass to split them again.
+_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 
-def fastest_precision() -> Precision:
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """All that a run's defaults depend on. It need not describe this machine.
+
+    Attributes:
+      devices: Those of all processes.
+      platform: "cpu", "gpu" or "tpu".
+      precision: The fastest.
+      memory: The bytes of the smallest device.
+    """
+
+    devices: Sequence[Any]
+    platform: str
+    precision: Precision
+    memory: int
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether there is no accelerator."""
+        return self.platform == "cpu"
+
+
+def fastest_precision(device: Any = None) -> Precision:
     """Returns bfloat16 where the device multiplies it natively; emulated, it is the slower."""
-    device = jax.devices()[0]
+    device = device or jax.devices()[0]
     if device.platform == "cpu":
         description = Path("/proc/cpuinfo")
         native = description.exists() and "avx512_bf16" in description.read_text()
@@ -21,9 +51,15 @@ def fastest_precision() -> Precision:
     return "bfloat16" if native else "float32"
 
 
-def tokens_per_batch() -> int:
-    """Returns how many tokens at once keep one device busy."""
-    return 2048 if jax.default_backend() == "cpu" else 16_384
+def device_memory() -> int:
+    """Returns the bytes that one device has. CPU devices share their host's memory."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return limit or host_memory() // jax.local_device_count()
+
+
+def compiler_options(device: Any) -> dict[str, Any] | None:
+    """Returns what `jax.jit` should tell XLA, to compile an encoder for this device."""
+    return _GPU_OPTIONS if device.platform == "gpu" else None
 
 
 def tune_process() -> None:
@@ -34,6 +70,8 @@ def tune_process() -> None:
     keep_freed_memory()
     # Only the main thread's heap can keep a buffer as large as a step's, so the step runs there.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    # Several processes go without the cache; `training.hosts.join` says why.
+    cached = jax.config.values["jax_compilation_cache_dir"] is not None
+    if not cached and not jax.distributed.is_initialized():
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

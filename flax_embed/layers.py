@@ -1,22 +1,10 @@
-"""Flax's standard layers, over the faster and more exact functions of `ops` and `matmul`."""
+"""Flax's standard layers, over the faster and more exact functions of `ops`."""
 
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
 from flax_embed import ops
 from flax_embed.errors import InputError
-from flax_embed.matmul import matmul
-
-
-class Linear(nnx.Linear):
-    """`nnx.Linear` that multiplies in `dtype` and keeps its gradients in float32."""
-
-    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:  # type: ignore[override]
-        y = matmul(x, self.kernel[...], dtype=self.dtype or x.dtype)
-        if self.bias is None:
-            return y
-        return y + jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype)
 
 
 class LayerNorm(nnx.LayerNorm):

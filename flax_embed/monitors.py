@@ -69,11 +69,25 @@ def tables(
       params: The parameters after the update.
       match: Picks the tables.
     """
-    gradients, whole = named_leaves(gradients), named_leaves(params)
+    return table_gradients(gradients, match) | table_weights(before, params, match)
+
+
+def table_gradients(gradients: PyTree, match: Match = TABLES) -> Monitors:
+    """The part of `tables` that needs the gradients."""
+    leaves = named_leaves(gradients)
+    found: Monitors = {}
+    for path in sorted(select(match, gradients, required=False)):
+        found |= prefixed(path, gradient(leaves[path]))
+    return found
+
+
+def table_weights(before: dict[str, Array], params: PyTree, match: Match = TABLES) -> Monitors:
+    """The part of `tables` that needs only the parameters."""
+    whole = named_leaves(params)
     found: Monitors = {}
     for path, after in sample_rows(params, match).items():
         ratio = {"update_ratio": update_ratio(before[path], after)}
-        found |= prefixed(path, gradient(gradients[path]) | row_norms(whole[path]) | ratio)
+        found |= prefixed(path, row_norms(whole[path]) | ratio)
     return found
 
 

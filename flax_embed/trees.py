@@ -1,11 +1,12 @@
-"""Names for the leaves of a parameter tree, the same for NNX, Linen and plain dictionaries."""
+"""Parameter trees, the same for NNX, Linen and plain dictionaries: their leaves' names and norm."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import GetAttrKey, KeyPath, keystr
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 
 def _name(path: KeyPath) -> str:
@@ -21,6 +22,17 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
     {'layers/0/bias': 1, 'layers/1/bias': 2}
     """
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def squared_norm(tree: PyTree) -> Array:
+    """Returns the sum of all squares, in float32, with one kernel for each matrix and one more.
+
+    >>> float(squared_norm([jnp.ones((2, 3)), jnp.full(1, 2.0)]))
+    10.0
+    """
+    squares = [jnp.square(jnp.asarray(x, jnp.float32)) for x in jax.tree.leaves(tree)]
+    parts = [x.sum(-1) if x.ndim > 1 else x for x in squares]
+    return jnp.concatenate([jnp.zeros(0, jnp.float32), *map(jnp.ravel, parts)]).sum()
 
 
 def map_named(function: Callable[[str, Any], Any], tree: PyTree) -> PyTree:

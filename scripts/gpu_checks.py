@@ -1,46 +1,95 @@
 """Everything that only a GPU can tell, with no network and the text that ships with the package.
 
-    python scripts/gpu_checks.py --out results
+    python scripts/gpu_checks.py --out results [PART ...]
 
-Each part writes its own log, and one that fails does not stop the others. `--rehearse` runs the
-same commands at a size that a CPU can take, without cuDNN.
+Precision, kernels and compiler options are those that users get. Each part has eight minutes, and
+writes its log as it goes; summary.json is rewritten after each. One that fails does not stop the
+others. `--rehearse` runs the same commands at a size that a CPU can take.
 """
 
 import argparse
+import contextlib
+import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
-TESTS = ["tests/model", "tests/test_matmul.py", "tests/test_ops.py", "tests/training/test_step.py"]
+ROOT = Path(__file__).resolve().parent.parent
+AUSTEN = ROOT / "flax_embed/corpora/austen.txt.gz"
+PART_SECONDS = 470
 
 
-def commands(out: Path, *, rehearse: bool) -> dict[str, list[str]]:
-    speed = (
-        "--size tiny --tokens 512 --rounds 1" if rehearse else "--size base --tokens 16384 --cudnn"
-    )
-    loss = "--size tiny --seconds 1" if rehearse else "--size small --seconds 12"
+def commands(out: Path, *, rehearse: bool) -> dict[str, list[object]]:
+    """Returns each part's arguments to Python. None has more than one peer to compile."""
 
-    def benchmark(flags: str, *more: object) -> list[str]:
-        return ["scripts/benchmark.py", *flags.split(), *map(str, more)]
+    def sized(full: str, small: str) -> list[str]:
+        return (small if rehearse else full).split()
 
+    def step(arch: str, length: int) -> list[object]:
+        """The step of `base`, with and without cuDNN, at `train`'s own dropout of 0."""
+        size = sized("--size base --tokens 16384", "--size tiny --tokens 512 --rounds 1")
+        return [*benchmark, "training", *size, "--arch", arch, "--length", length, "--dropout", 0]
+
+    benchmark, command = ["scripts/benchmark.py"], ["-m", "flax_embed"]
+    tests = ["-m", "pytest", "--verbose", "-p", "no:cacheprovider", "-m", "not devices"]
     return {
-        "tests": ["-m", "pytest", "-q", "-m", "not devices", *TESTS],
-        "bert": benchmark(f"training {speed} --arch bert --length 512"),
-        "modern": benchmark(
-            f"training {speed} --arch modern --length 512 --profile", out / "trace"
-        ),
-        "lengths": benchmark(f"training {speed} --arch modern --length 128 4096"),
-        "loss": benchmark(f"loss {loss} --peer-rates 1e-3 --plot", out / "time-to-loss.svg"),
+        "attention": [*tests, "tests/model/test_attention.py", "tests/model/test_kernels.py"],
+        "precision": [*tests, "tests/model/test_compute.py", "tests/test_matmul.py"],
+        "step": [
+            *tests,
+            "tests/model/test_encoder.py",
+            "tests/test_ops.py",
+            "tests/training/test_step.py",
+        ],
+        "demo": [*command, "demo", "--out", out / "demo", *sized("", "--minutes 0.05")],
+        "train": [*command, "train", AUSTEN, "--out", out / "train", *sized("", "--steps 20")],
+        "modern": [*step("modern", 512), "--profile", out / "modern"],
+        "bert": step("bert", 512),
+        "short": step("modern", 128),
+        "long": step("modern", 4096),
+        "encode": [
+            *benchmark,
+            *sized("encode --texts 30000 --rounds 3", "encode --texts 100 --rounds 1"),
+            "--offline",
+        ],
+        "loss": [
+            *benchmark,
+            *sized("loss --size small --seconds 12", "loss --size tiny --seconds 1"),
+            *("--peer-rates", 1e-3, "--plot", out / "time-to-loss.svg"),
+        ],
     }
 
 
+def run(arguments: list[object], log: Path) -> str:
+    """Runs Python with its output in `log`, and returns how that ended."""
+    offline = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=ROOT,
+            env=os.environ | offline | {"FLAX_EMBED_TEST_DEFAULTS": "1"},
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            return "failed" if process.wait(PART_SECONDS) else "passed"
+        except subprocess.TimeoutExpired:
+            return "out of time"
+        finally:  # A benchmark's sides are processes too, and would keep the GPU.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", help="tests, bert, modern, lengths, loss; by default all"
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
+    names = ", ".join(commands(Path(), rehearse=False))
+    parser.add_argument("parts", nargs="*", help=f"{names}; by default all")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
@@ -50,22 +99,20 @@ def main() -> None:
     gpu = [sys.executable, "-c", "import jax; jax.devices('gpu')"]
     if not args.rehearse and subprocess.run(gpu, capture_output=True, check=False).returncode:
         parser.error("JAX finds no GPU. Install the `cuda` extra, or pass --rehearse.")
+    parts = args.parts or list(known)
+    if done := [part for part in ("demo", "train") if part in parts and (args.out / part).exists()]:
+        parser.error(f"{args.out / done[0]} exists, so that run would only resume. Move it away.")
 
     args.out.mkdir(parents=True, exist_ok=True)
-    failed = []
-    for part in args.parts or known:
-        # The tests' tolerances are float32's, which a GPU keeps to only when told.
-        exact = {"JAX_DEFAULT_MATMUL_PRECISION": "highest"} if part == "tests" else {}
-        with (log := args.out / f"{part}.log").open("w") as file:
-            status = subprocess.call(
-                [sys.executable, "-u", *known[part]],
-                cwd=ROOT,
-                env=os.environ | exact | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)},
-                stdout=file,
-                stderr=subprocess.STDOUT,
-            )
-        print(f"== {part}", *log.read_text().splitlines()[-20:], sep="\n", flush=True)
-        failed += [part] * bool(status)
+    file = args.out / "summary.json"
+    summary = json.loads(file.read_text()) if file.exists() else {}
+    for part in parts:
+        log, started = args.out / f"{part}.log", time.monotonic()
+        result = run(known[part], log)
+        summary[part] = {"result": result, "seconds": round(time.monotonic() - started)}
+        file.write_text(json.dumps(summary, indent=2) + "\n")
+        print(f"== {part}: {result}", *log.read_text().splitlines()[-12:], sep="\n", flush=True)
+    failed = [part for part in parts if summary[part]["result"] != "passed"]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

@@ -4,10 +4,12 @@ import os
 from importlib import metadata
 
 # The tests compile far more than they compute. XLA aborts on a flag that its version lacks.
-os.environ["XLA_FLAGS"] = (
-    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
-    + " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
-)
+# scripts/gpu_checks.py asks for the compiler as users have it.
+if "FLAX_EMBED_TEST_DEFAULTS" not in os.environ:
+    os.environ["XLA_FLAGS"] = (
+        "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+        + " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
+    )
 
 import hypothesis
 import jax
@@ -36,6 +38,22 @@ def strict():
     """Not the default, because Optax's Adam and JAX's own attention promote implicitly."""
     with jax.numpy_dtype_promotion("strict"):
         yield
+
+
+@pytest.fixture
+def cudnn_calls(monkeypatch):
+    """Has JAX's own attention stand in for cuDNN's, and lists the number of keys in each call."""
+    own, calls = jax.nn.dot_product_attention, []
+
+    def stand_in(query, key, value, *, implementation, **options):
+        assert implementation == "cudnn"
+        calls.append(key.shape[1])
+        with jax.default_matmul_precision("highest"):
+            wide = (x.astype("float32") for x in (query, key, value))
+            return own(*wide, **options).astype(query.dtype)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    return calls
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 from tokenizers import normalizers
 
@@ -18,6 +19,7 @@ from flax_embed.text.tokenizer import BERT_SPECIAL_TOKENS, wordpiece_backend
 
 ROOT = Path(__file__).parent.parent
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
+ON_CPU = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Runs a CPU's own kernels.")
 QUICK = {
     "steps": 6,
     "max_length": 32,
@@ -91,11 +93,15 @@ def flags(settings):
     return [word for k, v in settings.items() for word in words(k.replace("_", "-"), v)]
 
 
-def launch(*arguments, devices=1, **options):
+def launch(*arguments, devices=1, cwd=None, **variables):
     """Starts Python in a process of its own."""
-    env = os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("count=4", f"count={devices}")}
+    env = (
+        os.environ
+        | variables
+        | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("count=4", f"count={devices}")}
+    )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-    return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, **pipes, **options)
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, cwd=cwd, **pipes)
 
 
 def output_of(*arguments, **options):

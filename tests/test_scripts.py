@@ -1,10 +1,13 @@
 """The scripts and the docs' examples run as they stand."""
 
 import re
+import runpy
 
+import jax
 import pytest
 
 import flax_embed as fe
+from flax_embed.hardware import Hardware
 from support import ROOT, output_of
 
 
@@ -39,3 +42,50 @@ def test_examples_in_the_docs(page, tmp_path, monkeypatch):
     )
     assert examples
     exec(compile("\n".join(examples), page, "exec"), {})
+
+
+def test_an_accelerator_s_recipe_leaves_the_unigram_plateau(corpus, tmp_path):
+    (config := tmp_path / "short.toml").write_text("max_length = 32\nbatch_size = 8\nsize = 'tiny'")
+    arguments = (corpus, tmp_path / "run", "--steps", 30, "--config", config)
+    out = output_of(ROOT / "scripts/accelerator_recipe.py", *arguments)
+    loss, unigram = map(float, re.findall(r"loss ([\d.]+)", out)[-2:])
+    assert loss < unigram - 1
+
+
+def test_the_step_compiled_for_a_gpu_has_the_defaults_of_train(corpus, monkeypatch):
+    script = runpy.run_path(ROOT / "scripts/compile_for_gpu.py")
+    hardware = Hardware(jax.devices(), "gpu", "bfloat16", script["MEMORY"])
+    trainer, batch, settings = script["planned_step"](hardware, 1000)
+    assert trainer.model.compute == fe.Compute("bfloat16", "gpu", "cudnn")
+    assert (batch.rows.ids.shape, batch.targets.shape) == ((4 * 32, 512), (4 * 32, 153))
+
+    monkeypatch.setattr("flax_embed.jobs.train.start_devices", lambda _: hardware)
+    monkeypatch.setattr(fe.Trainer, "memory", lambda *_: {})
+    assert fe.dry_run(corpus, batch_size=128)["settings"] == settings.decided()
+
+
+HLO = """
+%body (p: f32[]) -> f32[] {
+  %x = f32[1000,3000]{1,0} parameter(0)
+  ROOT %y = f32[1000,3000]{1,0} negate(%x)
+}
+ENTRY %main (a: f32[]) -> f32[] {
+  %a = bf16[4000,5000]{1,0} parameter(0)
+  %q = bf16[2,16,3,8]{3,2,1,0} parameter(1)
+  %product = bf16[4000,4000]{1,0} dot(%a, %a), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+  %attention = bf16[2,16,3,8]{3,2,1,0} custom-call(%q, %q, %q), custom_call_target="__cudnn$fmha"
+  %loop = f32[] while(%a), body=%body, backend_config={"known_trip_count":{"n":"2"}}
+}
+"""
+
+
+def test_a_step_s_price():
+    script = runpy.run_path(ROOT / "scripts/price_step.py")
+    priced = [(k.bytes, k.operations, k.seconds) for k in script["kernels"](script["parse"](HLO))]
+    assert priced == [
+        (112e6, 160e9, pytest.approx(160e9 / 790e12)),
+        (4 * 2 * 768, 4 * 768 * 16, 2e-6),
+        *[(24e6, 0, pytest.approx(8e-6))] * 2,
+    ]
+    with pytest.raises(ValueError, match="host has to wait"):
+        list(script["kernels"](script["parse"](HLO.replace("known_", "un"))))

@@ -1,7 +1,6 @@
 """`load`, and the `Model` that it returns."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from flax_embed.hub.folder import Stored, read_folder, write_folder
 from flax_embed.hub.sentence import SentenceRules
 from flax_embed.inference import engine, predictions
 from flax_embed.inference.growing import with_new_rows
-from flax_embed.inference.texts import Reader, in_chunks
+from flax_embed.inference.texts import Reader
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
 from flax_embed.model.surgery import with_length
@@ -173,9 +172,7 @@ class Model:
             engine.hidden_states if (pooling or rules.pooling) == "cls" else engine.document_means
         )
         encoder = self.encoder.in_precision(self.precision or fastest_precision())
-        for chunk in in_chunks(texts):
-            prepared = [rules.prepare(text) if isinstance(text, str) else text for text in chunk]
-            vectors = reader.per_text(encoder, reading, prepared)
+        for vectors in reader.per_text(encoder, reading, texts, rules.prepare):
             if rules.normalize if normalize is None else normalize:
                 vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
             yield vectors
@@ -190,8 +187,7 @@ class Model:
             self.for_task(),
             [],
         )
-        for chunk in in_chunks(texts):
-            tokenized = reader.tokenize(chunk)
+        for _, tokenized in reader.tokenized_chunks(texts):
             everywhere = [(tokens.ids, np.arange(len(tokens.ids))) for tokens in tokenized]
             outputs = reader.per_token(encoder, engine.hidden_states, everywhere)
             for tokens, rows in zip(tokenized, outputs, strict=True):
@@ -227,9 +223,9 @@ class Model:
         encoder = self.for_task("classification", "regression", "tagging")
         reader = Reader(self.tokenizer, self.max_length, long)
         predict = predictions.tag if self.config.task == "tagging" else predictions.label
-        chunks = [predict(encoder, reader, chunk) for chunk in in_chunks(texts)]
+        results = list(predict(encoder, reader, texts))
         reader.report()
-        return list(itertools.chain.from_iterable(chunks))
+        return results
 
 
 def load(

@@ -1,13 +1,13 @@
 """Turns a head's outputs into what a user reads: tokens, labels, numbers and entities."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from flax_embed.errors import InputError, check_positive
 from flax_embed.inference import engine
-from flax_embed.inference.texts import Reader
+from flax_embed.inference.texts import Reader, Tokens
 from flax_embed.model.encoder import Encoder
 from flax_embed.text.entities import entities
 from flax_embed.text.files import well_formed
@@ -50,36 +50,39 @@ def fill(
     ]
 
 
-def label(encoder: Encoder, reader: Reader, texts: Sequence[Text]) -> list[dict[str, Any]]:
-    """Returns each text's class or number."""
-    outputs, labels = reader.per_text(encoder, engine.logits, texts), encoder.config.labels
-    if encoder.config.task == "regression":
-        return [{"value": float(row[0]) if len(row) == 1 else row.tolist()} for row in outputs]
-    return [
-        {"label": labels[row.argmax()], "probability": float(row.max())}
-        for row in _softmax(outputs)
+def label(encoder: Encoder, reader: Reader, texts: Iterable[Text]) -> Iterator[dict[str, Any]]:
+    """Yields each text's class or number."""
+    labels = encoder.config.labels
+    for outputs in reader.per_text(encoder, engine.logits, texts):
+        if encoder.config.task == "regression":
+            for row in outputs:
+                yield {"value": float(row[0]) if len(row) == 1 else row.tolist()}
+        else:
+            for row in _softmax(outputs):
+                yield {"label": labels[row.argmax()], "probability": float(row.max())}
+
+
+def tag(encoder: Encoder, reader: Reader, texts: Iterable[Text]) -> Iterator[dict[str, Any]]:
+    """Yields each text's words, tagged by their first piece, and the entities that they form."""
+    for chunk, tokenized in reader.tokenized_chunks(texts):
+        starts = [(tokens.ids, tokens.word_starts) for tokens in tokenized]
+        outputs = reader.per_token(encoder, engine.logits, starts)
+        for text, tokens, rows in zip(chunk, tokenized, outputs, strict=True):
+            yield _tagged(str(text), tokens, [encoder.config.labels[row.argmax()] for row in rows])
+
+
+def _tagged(text: str, tokens: Tokens, tags: list[str]) -> dict[str, Any]:
+    lasts = np.r_[tokens.word_starts[1:], len(tokens.ids)] - 1
+    words: list[dict[str, Any]] = [
+        _span(text, tokens.offsets[first, 0], tokens.offsets[last, 1]) | {"tag": tag}
+        for first, last, tag in zip(tokens.word_starts, lasts, tags, strict=False)
     ]
-
-
-def tag(encoder: Encoder, reader: Reader, texts: Sequence[Text]) -> list[dict[str, Any]]:
-    """Returns each text's words, tagged by their first piece, and the entities that they form."""
-    tokenized = reader.tokenize(texts)
-    outputs = reader.per_token(encoder, engine.logits, [(t.ids, t.word_starts) for t in tokenized])
-    results = []
-    for text, tokens, rows in zip(texts, tokenized, outputs, strict=True):
-        lasts = np.r_[tokens.word_starts[1:], len(tokens.ids)] - 1
-        words: list[dict[str, Any]] = [
-            _span(str(text), tokens.offsets[first, 0], tokens.offsets[last, 1])
-            | {"tag": encoder.config.labels[row.argmax()]}
-            for first, last, row in zip(tokens.word_starts, lasts, rows, strict=False)
-        ]
-        words = [word for word in words if word["text"]]  # Byte-level BPE has words of spaces.
-        found = [
-            _span(str(text), words[first]["start"], words[last]["end"]) | {"label": name}
-            for name, first, last in entities([word["tag"] for word in words])
-        ]
-        results.append({"entities": found, "words": words})
-    return results
+    words = [word for word in words if word["text"]]  # Byte-level BPE has words of spaces.
+    found = [
+        _span(text, words[first]["start"], words[last]["end"]) | {"label": name}
+        for name, first, last in entities([word["tag"] for word in words])
+    ]
+    return {"entities": found, "words": words}
 
 
 def _span(text: str, start: int, end: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Masked-LM loss and accuracy on held-out text."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from flax_embed.data.masking import unigram_log_probabilities
 from flax_embed.errors import InputError
 from flax_embed.inference import engine
 from flax_embed.model.encoder import Encoder
-from flax_embed.streams import chunked
+from flax_embed.streams import chunked, prefetched
 
 _BANDS = {"1-100": slice(0, 100), "101-1000": slice(100, 1000), "1001+": slice(1000, None)}
 
@@ -57,7 +58,9 @@ def loss_and_hit(encoder: Encoder, batch: Batch) -> Array:
 def score_tokens(encoder: Encoder, examples: Iterable[Example]) -> TokenScores:
     """Scores the targets of `evaluation_examples`."""
     sums = np.zeros((encoder.config.vocab_size, 3))
-    for chunk in chunked(examples, lambda example: len(example.ids), 1 << 19):
+    chunks = chunked(examples, lambda example: len(example.ids), 2 * engine.chunk_tokens())
+    ready = prefetched(lambda _: next(chunks, []), itertools.count(), ahead=1)
+    for chunk in itertools.takewhile(bool, ready):
         outputs = np.concatenate(engine.run(encoder, loss_and_hit, chunk, share=0.25))
         labels = np.concatenate([example.labels for example in chunk])
         np.add.at(sums, labels, np.c_[np.ones(len(labels)), outputs])

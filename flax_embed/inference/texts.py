@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,14 +20,14 @@ from flax_embed.errors import InputError, check_choice
 from flax_embed.inference import engine
 from flax_embed.model.encoder import Encoder
 from flax_embed.options import LongText
-from flax_embed.streams import chunked
+from flax_embed.streams import chunked, prefetched
 from flax_embed.text.files import well_formed
 from flax_embed.text.labelled import Text
 from flax_embed.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_CHUNK_CHARACTERS = 1 << 20
+_CHARACTERS_A_TOKEN = 4
 
 
 class Tokens(NamedTuple):
@@ -56,7 +56,7 @@ def in_chunks(texts: Iterable[Text]) -> Iterator[list[Text]]:
     def size(text: Text) -> int:
         return 64 + (len(text) if isinstance(text, str) else len(text[0]) + len(text[1]))
 
-    return chunked(map(checked, texts), size, _CHUNK_CHARACTERS)
+    return chunked(map(checked, texts), size, _CHARACTERS_A_TOKEN * engine.chunk_tokens())
 
 
 @dataclasses.dataclass
@@ -119,18 +119,32 @@ class Reader:
             for encoding in self.tokenizer.encode_with_offsets(singles)
         ]
 
+    def tokenized_chunks(self, texts: Iterable[Text]) -> Iterator[tuple[list[Text], list[Tokens]]]:
+        """Yields chunks of texts with their tokens. A thread tokenizes the next one meanwhile."""
+        return prefetched(lambda chunk: (chunk, self.tokenize(chunk)), in_chunks(texts), ahead=1)
+
     def per_text(
-        self, encoder: Encoder, reading: engine.Reading, texts: Sequence[Text]
-    ) -> np.ndarray:
-        """Returns one output for each text: the weighted mean over its windows."""
-        groups = self.whole_texts(texts)
-        examples, sizes = zip(*itertools.chain.from_iterable(groups), strict=True)
-        outputs = np.concatenate(engine.run(encoder, reading, examples))
-        starts, weights = (
-            np.cumsum([0, *map(len, groups[:-1])]),
-            np.array(sizes, np.float32)[:, None],
-        )
-        return np.add.reduceat(outputs * weights, starts) / np.add.reduceat(weights, starts)
+        self,
+        encoder: Encoder,
+        reading: engine.Reading,
+        texts: Iterable[Text],
+        prepare: Callable[[str], str] = str,
+    ) -> Iterator[np.ndarray]:
+        """Yields, a chunk at a time, one output for each text: the weighted mean over its windows.
+
+        A thread tokenizes the next chunk while the devices work. Single texts pass through
+        `prepare` first.
+        """
+
+        def split(chunk: list[Text]) -> list[list[tuple[Example, int]]]:
+            return self.whole_texts([prepare(t) if isinstance(t, str) else t for t in chunk])
+
+        for groups in prefetched(split, in_chunks(texts), ahead=1):
+            examples, sizes = zip(*itertools.chain.from_iterable(groups), strict=True)
+            outputs = np.concatenate(engine.run(encoder, reading, examples))
+            starts = np.cumsum([0, *map(len, groups[:-1])])
+            weights = np.array(sizes, np.float32)[:, None]
+            yield np.add.reduceat(outputs * weights, starts) / np.add.reduceat(weights, starts)
 
     def per_token(
         self,

@@ -10,9 +10,11 @@ import numpy as np
 import optax
 
 from flax_embed import optim
+from flax_embed.compute import Compute
 from flax_embed.data.cache import TokenizedText, tokenize
 from flax_embed.data.masking import evaluation_examples, unigram_log_probabilities
 from flax_embed.errors import InputError
+from flax_embed.hardware import Hardware
 from flax_embed.inference.comparing import fair_losses
 from flax_embed.inference.growing import with_matched_bias
 from flax_embed.inference.model import Model, load
@@ -60,7 +62,7 @@ def adapt(
       of the change in `fair_loss`.
     """
     asked = AdaptSettings.create(config, **settings)
-    start_devices(asked)
+    hardware = start_devices(asked)
     whole = masked_lm.open_corpus(corpus, asked)
     text, held_out = (
         whole.split() if valid is None else (whole, masked_lm.open_corpus(valid, asked))
@@ -72,7 +74,7 @@ def adapt(
         )
         original = load(model)
         original.for_task("masked_lm")
-        chosen: Any = masked_lm.for_trained_weights(folder.settings, original.config)
+        chosen: Any = masked_lm.for_trained_weights(folder.settings, original.config, hardware)
         chosen = starting.with_extension(chosen, original.config, folder.format)
         before = measure(original.tokenizer, held_out)
 
@@ -90,9 +92,9 @@ def adapt(
             hosts.on_leader(lambda: adapted.save(path))
             steps, outcome = 0, Outcome(resumed_from=0, tokens_per_second=0, kept_step=0)
         else:
-            course = _course(original, adapted, text, held_out, chosen)
+            chosen, course = _course(original, adapted, text, held_out, chosen, hardware)
             adapted.encoder = surgery.copied(adapted.encoder)  # Training reuses its arrays.
-            plan, outcome = run(folder, chosen, adapted, course, progress)
+            plan, outcome = run(folder, chosen, adapted, course, hardware, progress)
             steps = plan.steps
 
         logger.info("Comparing the two models on held-out text")
@@ -143,15 +145,21 @@ def _match_frequencies(model: Model, corpus: Corpus, first_new: int) -> None:
 
 
 def _course(
-    original: Model, adapted: Model, corpus: Corpus, held_out: Corpus, settings: Any
-) -> Course:
+    original: Model,
+    adapted: Model,
+    corpus: Corpus,
+    held_out: Corpus,
+    settings: Any,
+    hardware: Hardware,
+) -> tuple[Any, Course]:
     """Masked-LM training in which the new rows move first."""
     tokenizer, old_size = adapted.tokenizer, original.tokenizer.size
     texts = masked_lm.prepare_text(corpus, held_out, tokenizer, whole_word=settings.whole_word)
     _check_long_documents(texts[0], original, adapted)
     first_new = dict.fromkeys(surgery.vocabulary_weights(adapted.encoder), old_size)
-    return dataclasses.replace(
-        masked_lm.course(settings, tokenizer, *texts, epochs=5),
+    settings, course = masked_lm.course(settings, tokenizer, *texts, hardware, epochs=5)
+    return settings, dataclasses.replace(
+        course,
         optimizer=partial(_staged_optimizer, first_new),
         decide=lambda settings, steps: settings.decide(
             new_rows_steps=min(100, steps // 5) if tokenizer.size > old_size else 0
@@ -159,13 +167,15 @@ def _course(
     )
 
 
-def _staged_optimizer(first_new: dict[str, int], settings: Any) -> optax.GradientTransformation:
+def _staged_optimizer(
+    first_new: dict[str, int], settings: Any, compute: Compute
+) -> optax.GradientTransformation:
     """The table's warm-up lasts from when its old rows begin to move, and spares the new ones."""
     slowed = settings.new_rows_steps + settings.embedding_warmup
     warmup = optim.embedding_warmup(slowed, settings.embedding_warmup_factor or 1)
     rates = dict.fromkeys(first_new, settings.new_rows_rate)
     rates["embed/embedding"] = lambda count: settings.new_rows_rate / warmup(count)
-    inner = make_optimizer(dataclasses.replace(settings, embedding_warmup=slowed))
+    inner = make_optimizer(dataclasses.replace(settings, embedding_warmup=slowed), compute)
     return optim.new_rows_first(inner, first_new, settings.new_rows_steps, rates=rates)
 
 

@@ -14,6 +14,7 @@ from flax_embed.data.batch import Batch
 from flax_embed.data.examples import assign_rows, fill_rows
 from flax_embed.data.randomness import random_bits, shuffled_rows
 from flax_embed.errors import InputError
+from flax_embed.hardware import Hardware
 from flax_embed.inference.model import Model, load
 from flax_embed.inference.texts import Reader
 from flax_embed.jobs import starting, supervised
@@ -59,7 +60,7 @@ def finetune(
       The task, its labels, the run's figures, and `accuracy`, `spearman` or `f1`.
     """
     asked = FinetuneSettings.create(config, **settings)
-    start_devices(asked)
+    hardware = start_devices(asked)
     columns = {"text": asked.text_column, "pair": asked.pair_column, "label": asked.label_column}
     data = read_labelled(Path(train), columns, task=asked.task, encoding=asked.encoding)
     task = asked.task or data.task
@@ -89,8 +90,8 @@ def finetune(
         if isinstance(held_out, LabelledTexts):
             # A label that training lacks is refused now.
             supervised.answers(held_out, tuned.config)
-        chosen, course = _course(tuned, chosen, data, held_out)
-        plan, outcome = run(folder, chosen, tuned, course, progress)
+        chosen, course = _course(tuned, chosen, data, held_out, hardware)
+        plan, outcome = run(folder, chosen, tuned, course, hardware, progress)
         return {
             "out": str(out),
             "task": task,
@@ -131,7 +132,11 @@ def _hold_out(data: Any) -> tuple[supervised.Labelled, supervised.Labelled]:
 
 
 def _course(
-    model: Model, settings: Any, data: supervised.Labelled, held_out: supervised.Labelled
+    model: Model,
+    settings: Any,
+    data: supervised.Labelled,
+    held_out: supervised.Labelled,
+    hardware: Hardware,
 ) -> tuple[FinetuneSettings, Course]:
     """Packs the examples once, into rows no longer than the longest needs, and narrows
     `model` to the tokens that they use."""
@@ -141,7 +146,7 @@ def _course(
         raise InputError(f"{data.path} holds no text that the tokenizer knows.")
     reader.report()
     examples = [examples[i] for i in np.argsort(random_bits(np.arange(len(examples))))]
-    unit = 16 if settings.attention == "auto" else LENGTH_UNIT
+    unit = LENGTH_UNIT if settings.attention in ("cudnn", "splash") else 16
     length = max(math.ceil(max(len(example.ids) for example in examples) / unit) * unit, 64)
     rows = [[examples[i] for i in row] for row in assign_rows(examples, length, length)]
     slots = max(sum(len(example.targets) for example in row) for row in rows)
@@ -154,7 +159,9 @@ def _course(
     )
 
     settings = settings.decide(
-        batch_size=whole_batch(round(_EXAMPLES_PER_STEP * len(rows) / len(examples)), settings)
+        batch_size=whole_batch(
+            round(_EXAMPLES_PER_STEP * len(rows) / len(examples)), settings, hardware
+        )
     )
     per_epoch = len(rows) / settings.batch_size
     if settings.epochs is not None:

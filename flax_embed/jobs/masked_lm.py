@@ -6,13 +6,11 @@ import math
 from functools import partial
 from typing import Any, TypeVar
 
-import jax
-
 from flax_embed.data.cache import TokenizedText, tokenize
 from flax_embed.data.masking import evaluation_examples, training_batch
 from flax_embed.data.packing import PackedText
 from flax_embed.errors import InputError
-from flax_embed.hardware import tokens_per_batch
+from flax_embed.hardware import Hardware
 from flax_embed.inference.scoring import score_tokens
 from flax_embed.jobs.fitting import whole_batch
 from flax_embed.jobs.running import Course, gentle_optimizer
@@ -28,7 +26,11 @@ logger = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings", bound=MaskedLMSettings)
 
+MOST_EPOCHS = 20
 _DEFAULT_MINUTES = 10
+_ENOUGH_STEPS = 2000
+_LEAST_BATCH_TOKENS = 2048  # Keeps a CPU busy.
+_DEVICE_TOKENS = 16_384  # Keeps an accelerator busy.
 _SAMPLE_TOKENS = 32_768  # Of held-out text, scored while the run is under way.
 
 
@@ -63,28 +65,39 @@ def prepare_text(
     return text, held_out
 
 
-def default_length() -> int:
+def default_length(hardware: Hardware) -> int:
     """Returns the length of a training row: attention is dear on a CPU."""
-    return 128 if jax.default_backend() == "cpu" else 512
+    return 128 if hardware.on_cpu else 512
 
 
-def with_batch_size(settings: Settings) -> Settings:
-    """Decides the batch size from the devices and the length."""
-    devices = 1 if jax.default_backend() == "cpu" else jax.device_count()
-    rows = devices * tokens_per_batch() // (settings.max_length or default_length())
-    return settings.decide(batch_size=whole_batch(rows, settings))
-
-
-def for_trained_weights(settings: Settings, config: EncoderConfig) -> Settings:
+def for_trained_weights(settings: Settings, config: EncoderConfig, hardware: Hardware) -> Settings:
     """Decides what is still open as suits a model that has been trained before."""
-    return with_batch_size(
-        settings.decide(
-            max_length=min(config.max_length, default_length()),
-            mask_rate=0.15,
-            negatives=0,
-            **gentle_optimizer(config),
-        )
+    return settings.decide(
+        max_length=min(config.max_length, default_length(hardware)),
+        mask_rate=0.15,
+        negatives=0,
+        **gentle_optimizer(config),
     )
+
+
+def batch_and_epochs(
+    settings: Any, hardware: Hardware, corpus_tokens: int, epochs: float
+) -> tuple[int, float]:
+    """Returns the batch size, and the default number of epochs for it.
+
+    A batch that fills every accelerator would leave a small corpus only a few updates, so it
+    shrinks until there are enough. Where one sequence a device is still too many, further epochs
+    make up for it.
+    """
+    if settings.batch_size is not None:
+        return settings.batch_size, epochs
+    if hardware.on_cpu:
+        return whole_batch(_LEAST_BATCH_TOKENS // settings.max_length, settings, hardware), epochs
+    enough_steps = 2 ** math.floor(math.log2(epochs * corpus_tokens / _ENOUGH_STEPS))
+    tokens = min(max(enough_steps, _LEAST_BATCH_TOKENS), len(hardware.devices) * _DEVICE_TOKENS)
+    rows = max(tokens // settings.max_length, 1)
+    batch_size = whole_batch(rows, settings, hardware)
+    return batch_size, min(epochs * batch_size / rows, MOST_EPOCHS)
 
 
 def course(
@@ -92,10 +105,16 @@ def course(
     tokenizer: Tokenizer,
     text: TokenizedText,
     held_out: TokenizedText,
+    hardware: Hardware,
     *,
-    epochs: int,
-) -> Course:
-    """Returns the batches and the running score. By default a run is `epochs` or ten minutes."""
+    epochs: float,
+) -> tuple[Any, Course]:
+    """Decides the batch size, and returns the batches and the running score.
+
+    By default a run is about `epochs`, or ten minutes.
+    """
+    batch_size, epochs = batch_and_epochs(settings, hardware, text.num_tokens, epochs)
+    settings = settings.decide(batch_size=batch_size)
     packed = PackedText(text, tokenizer, settings.max_length)
     examples = evaluation_examples(held_out, tokenizer, settings.max_length)
     spread = itertools.islice(examples, 0, None, math.ceil(held_out.num_tokens / _SAMPLE_TOKENS))
@@ -111,7 +130,7 @@ def course(
             "valid_sample_unigram_loss": scores.unigram_loss(text.counts),
         }
 
-    return Course(
+    return settings, Course(
         batch=partial(
             training_batch,
             packed,

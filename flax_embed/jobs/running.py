@@ -11,19 +11,20 @@ import optax
 from jax.sharding import Mesh
 
 from flax_embed import optim
+from flax_embed.compute import Compute
 from flax_embed.data.batch import Batch
 from flax_embed.diagnose.findings import worst_first
 from flax_embed.diagnose.watch import Watch
 from flax_embed.errors import InputError
-from flax_embed.hardware import fastest_precision
+from flax_embed.hardware import Hardware
 from flax_embed.inference.model import Model
 from flax_embed.jobs.doctor import Patient
 from flax_embed.jobs.fitting import choose_mesh, fit_memory
 from flax_embed.jobs.run_folder import RunFolder
 from flax_embed.jobs.settings import MOST_STEPS, RunSettings
 from flax_embed.model.config import EncoderConfig
-from flax_embed.model.encoder import Encoder
-from flax_embed.model.fused import check_kernel
+from flax_embed.model.encoder import Encoder, abstract_encoder
+from flax_embed.model.kernels import choose_compute
 from flax_embed.model.losses import task_loss
 from flax_embed.model.probe import probe
 from flax_embed.optim.matching import LAYER_MATRICES
@@ -49,7 +50,7 @@ def gentle_optimizer(config: EncoderConfig, *, rate_factor: float = 1) -> dict[s
     }
 
 
-def make_optimizer(settings: Any) -> optax.GradientTransformation:
+def make_optimizer(settings: Any, compute: Compute) -> optax.GradientTransformation:
     """Returns the optimiser at its peak rate, for settings that are all decided."""
     optimizer: optax.GradientTransformation = optim.embedding_groups(
         settings.learning_rate,
@@ -60,7 +61,7 @@ def make_optimizer(settings: Any) -> optax.GradientTransformation:
         embedding_warmup_steps=settings.embedding_warmup,
         embedding_warmup_factor=settings.embedding_warmup_factor,
         embedding_clip_norm=settings.embedding_clip_norm or None,
-        muon_dtype=settings.precision,
+        muon_dtype=compute,
         matrices=LAYER_MATRICES + "|^head/dense/kernel$" * bool(settings.muon_head),
         frozen=settings.freeze,
     )
@@ -88,18 +89,19 @@ class Course:
     finish: Callable[[Encoder], Encoder] = lambda encoder: encoder
     """From the encoder in training to the one that is saved."""
     objective: Objective = task_loss
-    optimizer: Callable[[Any], optax.GradientTransformation] = make_optimizer
+    optimizer: Callable[[Any, Compute], optax.GradientTransformation] = make_optimizer
     decide: Callable[[Any, int], Any] = lambda settings, steps: settings
     """Decides those settings of the optimiser that depend on the number of steps."""
 
 
-def make_trainer(course: Course, mesh: Mesh, encoder: Encoder, settings: Any) -> Trainer:
+def make_trainer(
+    course: Course, hardware: Hardware, mesh: Mesh, encoder: Encoder, settings: Any
+) -> Trainer:
     """Returns the trainer for settings that are all decided."""
+    compute = Compute(settings.precision, hardware.platform, settings.attention, settings.remat)
     return Trainer(
-        encoder.in_precision(
-            settings.precision, attention=settings.attention, remat=settings.remat
-        ),
-        course.optimizer(settings),
+        encoder.with_compute(compute),
+        course.optimizer(settings, compute),
         course.objective,
         micro_batches=settings.micro_batches,
         seed=settings.seed,
@@ -108,17 +110,38 @@ def make_trainer(course: Course, mesh: Mesh, encoder: Encoder, settings: Any) ->
     )
 
 
-def fit_devices(settings: Any, config: EncoderConfig, course: Course) -> tuple[Mesh, Any]:
+def fit_devices(
+    settings: Any, config: EncoderConfig, course: Course, hardware: Hardware
+) -> tuple[Mesh, Any]:
     """Returns the mesh, and the settings with all that depends on the devices decided."""
-    settings, mesh = settings.decide(precision=fastest_precision()), choose_mesh(settings, config)
+    mesh = choose_mesh(settings, config, hardware)
     check_batch_size(mesh.size, settings.batch_size, settings.micro_batches or 1)
+    settings = settings.decide(precision=hardware.precision)
+    compute = choose_compute(
+        config,
+        settings.precision,
+        settings.attention,
+        dropout=config.attention_dropout > 0,
+        platform=hardware.platform,
+        on_every_host=lambda here: bool(hosts.from_all(here).all()),
+    )
+    settings = dataclasses.replace(settings, attention=compute.attention)
     batch = course.batch(0, hosts.share(settings.batch_size))
-    check_kernel(settings.attention, config, settings.precision, batch.rows.ids.shape[1])
 
     def trial(encoder: Encoder, settings: Any) -> Trainer:
-        return make_trainer(course, mesh, encoder, course.decide(settings, course.default_steps))
+        decided = course.decide(settings, course.default_steps)
+        return make_trainer(course, hardware, mesh, encoder, decided)
 
-    return mesh, fit_memory(settings, config, batch, trial)
+    return mesh, fit_memory(settings, config, batch, hardware, trial)
+
+
+def rehearse(
+    settings: Any, config: EncoderConfig, course: Course, hardware: Hardware
+) -> tuple[Trainer, Batch, Any]:
+    """Returns the trainer that `run` would use, holding only shapes; a batch; and the settings."""
+    mesh, settings = fit_devices(settings, config, course, hardware)
+    trainer = make_trainer(course, hardware, mesh, abstract_encoder(config), settings)
+    return trainer, course.batch(0, hosts.share(settings.batch_size)), settings
 
 
 def _steps(
@@ -139,32 +162,35 @@ def _steps(
 
 
 def run(
-    folder: RunFolder[Any], settings: Any, model: Model, course: Course, progress: Progress | None
+    folder: RunFolder[Any],
+    settings: Any,
+    model: Model,
+    course: Course,
+    hardware: Hardware,
+    progress: Progress | None,
 ) -> tuple[Plan, Outcome]:
     """Trains `model` in place, or resumes its training, and records the run in `folder`."""
-    mesh, settings = fit_devices(settings, model.config, course)
+    mesh, settings = fit_devices(settings, model.config, course, hardware)
     share = hosts.share(settings.batch_size)
 
     def batch(step: int) -> Batch:
         return course.batch(step, share)
 
-    def evaluate(encoder: Encoder) -> Record:
-        return course.evaluate(encoder.in_precision(settings.precision))
-
     provisional = course.decide(settings, settings.steps or course.default_steps)
-    trainer = make_trainer(course, mesh, model.encoder, provisional)
+    trainer = make_trainer(course, hardware, mesh, model.encoder, provisional)
     model.encoder = trainer.model  # Lets go of any copy that is not sharded.
     logger.info(
-        "Compiling for %d × %s%s, in %s",
+        "Compiling for %d × %s%s, in %s%s",
         mesh.size,
         mesh.devices.flat[0].device_kind,
         "".join(f", {axis}={size}" for axis, size in mesh.shape.items() if size > 1),
         settings.precision,
+        "" if settings.attention == "plain" else f" with {settings.attention} attention",
     )
     steps = _steps(folder, settings, course, lambda: seconds_per_step(trainer, batch))
     settings = course.decide(settings, steps)
     if settings != provisional:
-        trainer = make_trainer(course, mesh, trainer.model, settings)
+        trainer = make_trainer(course, hardware, mesh, trainer.model, settings)
     settings = settings.decide(
         steps=steps, warmup_steps=round(0.05 * steps), eval_every=-(-steps // course.evaluations)
     )
@@ -186,7 +212,7 @@ def run(
     folder.record(settings, decay_start=plan.decay_start)
     hosts.on_leader(lambda: _keep_tokenizer(model, folder.path))
     outcome = fit(
-        trainer, batch, plan, folder.path, evaluate=evaluate, progress=_watching(progress)
+        trainer, batch, plan, folder.path, evaluate=course.evaluate, progress=_watching(progress)
     )
     model.encoder = course.finish(trainer.whole_model()).in_precision("float32")
     hosts.on_leader(lambda: model.save(folder.path))

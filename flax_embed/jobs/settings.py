@@ -111,7 +111,11 @@ class RunSettings:
     mesh: str | None = setting("Sizes of data, fsdp and vocab, as data=2,fsdp=2.", local=True)
     micro_batches: int | None = setting("Passes that a batch is split into.", least=1, free=True)
     remat: bool | None = setting("Recompute layers in the backward pass.", free=True)
-    attention: options.Kernel = setting("cudnn is for GPUs, splash for TPUs.", "auto", local=True)
+    attention: options.Kernel = setting(
+        "auto is cudnn on a GPU and splash on a TPU, where they apply; else plain.",
+        "auto",
+        local=True,
+    )
     distributed: bool = setting("Join the other hosts on Cloud TPU or Slurm.", False, local=True)
     coordinator: str | None = setting("Elsewhere: HOST:PORT of process 0.", local=True)
     processes: int | None = setting("With --coordinator: how many there are.", least=1, local=True)

@@ -13,6 +13,7 @@ from flax_embed import init, tables
 from flax_embed.contexts import from_contexts
 from flax_embed.data.cache import TokenizedText
 from flax_embed.errors import InputError
+from flax_embed.hardware import Hardware
 from flax_embed.inference.model import Model
 from flax_embed.jobs.fitting import choose_mesh
 from flax_embed.jobs.run_folder import FORMAT
@@ -87,7 +88,11 @@ def _table_init(settings: Any, tokenizer: Tokenizer, text: TokenizedText) -> ini
 
 
 def new_model(
-    config: EncoderConfig, settings: TrainSettings, tokenizer: Tokenizer, text: TokenizedText
+    config: EncoderConfig,
+    settings: TrainSettings,
+    tokenizer: Tokenizer,
+    text: TokenizedText,
+    hardware: Hardware,
 ) -> Model:
     """Returns an untrained model that already knows the tokens' frequencies."""
     embedding_init = _table_init(settings, tokenizer, text)
@@ -99,7 +104,7 @@ def new_model(
             start_at_neighbours(encoder)
         return encoder
 
-    return Model(born_sharded(build, choose_mesh(settings, config)), tokenizer)
+    return Model(born_sharded(build, choose_mesh(settings, config, hardware)), tokenizer)
 
 
 def push_frequent_rows(model: Model, counts: np.ndarray, strength: float) -> None:

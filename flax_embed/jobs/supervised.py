@@ -48,14 +48,18 @@ def answers(data: LabelledTexts, config: EncoderConfig) -> np.ndarray:
 
 def _aligned(
     data: TaggedSentences, reader: Reader
-) -> Iterator[tuple[Tokens, np.ndarray, np.ndarray]]:
-    """Yields each sentence's tokens, where each word or part of one starts, and which word."""
-    tokenized = reader.tokenize([" ".join(words) for words in data.words])
-    for words, tokens in zip(data.words, tokenized, strict=True):
+) -> Iterator[list[tuple[Tokens, np.ndarray, np.ndarray]]]:
+    """Yields, in chunks, each sentence's tokens, where each word or part starts, and which word."""
+
+    def align(tokens: Tokens, words: list[str]) -> tuple[Tokens, np.ndarray, np.ndarray]:
         ends = np.cumsum([len(word) + 1 for word in words]) - 1
         owners = np.searchsorted(ends, tokens.offsets[:, 1]).clip(max=len(words) - 1)
         places = np.union1d(tokens.word_starts, np.flatnonzero(np.diff(owners, prepend=-1)))
-        yield tokens, places, owners[places]
+        return tokens, places, owners[places]
+
+    sentences = iter(data.words)
+    for _, tokenized in reader.tokenized_chunks(map(" ".join, data.words)):
+        yield [align(tokens, next(sentences)) for tokens in tokenized]
 
 
 def training_examples(data: Labelled, reader: Reader, config: EncoderConfig) -> list[Example]:
@@ -67,7 +71,8 @@ def training_examples(data: Labelled, reader: Reader, config: EncoderConfig) -> 
     first = {name: index for index, name in enumerate(config.labels)}
     later = {name: first.get(continuation(name), index) for name, index in first.items()}
     examples = []
-    for tags, (tokens, places, owners) in zip(data.tags, _aligned(data, reader), strict=True):
+    aligned = itertools.chain.from_iterable(_aligned(data, reader))
+    for tags, (tokens, places, owners) in zip(data.tags, aligned, strict=True):
         opens = np.diff(owners, prepend=-1) != 0
         labels = [
             (first if new else later)[tags[word]] for word, new in zip(owners, opens, strict=True)
@@ -84,10 +89,8 @@ def score(encoder: Encoder, data: Labelled, reader: Reader) -> dict[str, float]:
         return _score_tags(encoder, data, reader)
     from scipy import special, stats
 
-    wanted, outputs = (
-        answers(data, encoder.config),
-        reader.per_text(encoder, engine.logits, data.texts),
-    )
+    wanted = answers(data, encoder.config)
+    outputs = np.concatenate(list(reader.per_text(encoder, engine.logits, data.texts)))
     if encoder.config.task == "regression":
         guessed = outputs[:, 0]
         ranked = np.ptp(guessed) > 0 and np.ptp(wanted) > 0
@@ -98,10 +101,10 @@ def score(encoder: Encoder, data: Labelled, reader: Reader) -> dict[str, float]:
 
 
 def _score_tags(encoder: Encoder, data: TaggedSentences, reader: Reader) -> dict[str, float]:
-    aligned = list(_aligned(data, reader))
-    outputs = reader.per_token(
-        encoder, engine.logits, [(t.ids, places) for t, places, _ in aligned]
-    )
+    aligned, outputs = [], []
+    for chunk in _aligned(data, reader):
+        aligned += chunk
+        outputs += reader.per_token(encoder, engine.logits, [(t.ids, at) for t, at, _ in chunk])
     predicted = []
     for words, (_, _, owners), rows in zip(data.words, aligned, outputs, strict=True):
         tags = ["O"] * len(words)  # Stays for a word that was cut, or that has no token.

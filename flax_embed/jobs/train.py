@@ -5,21 +5,21 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from flax import nnx
 
+from flax_embed.data.cache import TokenizedText
 from flax_embed.data.masking import evaluation_examples
+from flax_embed.hardware import Hardware
 from flax_embed.inference.model import Model, load
 from flax_embed.inference.scoring import score_tokens
 from flax_embed.jobs import masked_lm, starting
 from flax_embed.jobs.fitting import start_devices
 from flax_embed.jobs.run_folder import RunFolder, claim
-from flax_embed.jobs.running import fit_devices, make_trainer, run
+from flax_embed.jobs.running import Course, rehearse, run
 from flax_embed.jobs.settings import TrainSettings
 from flax_embed.model import surgery
 from flax_embed.model.config import HEAD_FEATURES, SIZES
-from flax_embed.model.encoder import abstract_encoder
 from flax_embed.model.start import start_at_unigram
 from flax_embed.storage import PathLike
 from flax_embed.text.corpus import Corpus, Paths
@@ -27,7 +27,6 @@ from flax_embed.text.extending import read_terms, with_terms
 from flax_embed.text.files import check_file
 from flax_embed.text.tokenizer import Tokenizer
 from flax_embed.text.wordpiece import corpus_tokenizer
-from flax_embed.training import hosts
 from flax_embed.training.loop import Progress
 
 logger = logging.getLogger(__name__)
@@ -69,20 +68,21 @@ def train(
       **settings: Fields of `TrainSettings`, which override `config`.
     """
     asked = TrainSettings.create(config, **settings)
+    hardware = start_devices(asked)
     texts = _open_texts(corpus, valid, asked)
     with claim(out) as path:
         digests = [text.digest if text else "" for text in texts]
         folder = RunFolder(
             path, "train", asked, dict(zip(("corpus", "held-out text"), digests, strict=True))
         )
-        trained, tokenizer, chosen = _begin(folder.settings, texts[0], path)
+        trained, tokenizer, chosen = _begin(folder.settings, texts[0], path, hardware)
         folder.depends_on(
             tokenizer=tokenizer.fingerprint, model=starting.model_digest(trained) if trained else ""
         )
         text, held_out = masked_lm.prepare_text(*texts, tokenizer, whole_word=chosen.whole_word)
         if trained is None:
             shape, chosen = starting.new_config(chosen, tokenizer)
-            model = starting.new_model(shape, chosen, tokenizer, text)
+            model = starting.new_model(shape, chosen, tokenizer, text, hardware)
         else:
             chosen = starting.with_extension(chosen, trained.config, folder.format)
             model = _continued(trained, chosen, text.counts)
@@ -93,8 +93,8 @@ def train(
             "The model has %s parameters and %s tokens", f"{parameters:,}", f"{tokenizer.size:,}"
         )
 
-        course = masked_lm.course(chosen, tokenizer, text, held_out, epochs=3 if trained else 20)
-        plan, outcome = run(folder, chosen, model, course, progress)
+        chosen, course = training_course(chosen, tokenizer, text, held_out, hardware)
+        plan, outcome = run(folder, chosen, model, course, hardware, progress)
         scores = score_tokens(
             model.encoder, evaluation_examples(held_out, tokenizer, model.max_length)
         )
@@ -117,24 +117,24 @@ def dry_run(
 ) -> dict[str, Any]:
     """Returns what `train` would decide, its parameter counts and its bytes on each device."""
     asked = TrainSettings.create(config, **settings)
+    hardware = start_devices(asked)
     texts = _open_texts(corpus, valid, asked)
-    trained, tokenizer, chosen = _begin(asked, texts[0], None)
+    trained, tokenizer, chosen = _begin(asked, texts[0], None, hardware)
     text, held_out = masked_lm.prepare_text(*texts, tokenizer, whole_word=chosen.whole_word)
     if trained is None:
         shape, chosen = starting.new_config(chosen, tokenizer)
     else:
         chosen = starting.with_extension(chosen, trained.config)
         shape = _continued(trained, chosen, text.counts).config
-    course = masked_lm.course(chosen, tokenizer, text, held_out, epochs=1)
-    mesh, chosen = fit_devices(chosen, shape, course)
-    trainer = make_trainer(course, mesh, abstract_encoder(shape), chosen)
+    chosen, course = training_course(chosen, tokenizer, text, held_out, hardware)
+    trainer, batch, chosen = rehearse(chosen, shape, course, hardware)
     sizes = {path: weight.size for path, weight in surgery.weights(trainer.model).items()}
     return {
         "settings": chosen.decided(),
         "parameters": sum(sizes.values()),
         "table_parameters": sizes["embed/embedding"],
-        "mesh": dict(mesh.shape),
-        "bytes_per_device": trainer.memory(course.batch(0, hosts.share(chosen.batch_size))),
+        "mesh": dict(trainer.mesh.shape),
+        "bytes_per_device": trainer.memory(batch),
     }
 
 
@@ -143,20 +143,23 @@ def _open_texts(
 ) -> tuple[Corpus, Corpus | None]:
     if settings.word_vectors is not None:
         check_file(Path(settings.word_vectors))
-    start_devices(settings)
     held_out = None if valid is None else masked_lm.open_corpus(valid, settings)
     return masked_lm.open_corpus(corpus, settings), held_out
 
 
 def _begin(
-    settings: TrainSettings, corpus: Corpus, out: Path | None
+    settings: TrainSettings, corpus: Corpus, out: Path | None, hardware: Hardware
 ) -> tuple[Model | None, Tokenizer, Any]:
     """Returns the trained model if there is one, the tokenizer, and the decided settings."""
     terms = {} if settings.terms is None else read_terms(Path(settings.terms), settings.encoding)
     if settings.from_model is not None:
         model = load(settings.from_model)
         model.add_tokens(terms)
-        return model, model.tokenizer, masked_lm.for_trained_weights(settings, model.config)
+        return (
+            model,
+            model.tokenizer,
+            masked_lm.for_trained_weights(settings, model.config, hardware),
+        )
     if settings.tokenizer is not None:
         tokenizer = Tokenizer.load(settings.tokenizer)
     elif out is not None and (out / "tokenizer.json").exists():
@@ -164,15 +167,28 @@ def _begin(
     else:
         logger.info("Learning a tokenizer")
         tokenizer = corpus_tokenizer(corpus, settings.vocab_size, lowercase=not settings.cased)
-    return None, with_terms(tokenizer, terms), _from_scratch(settings)
+    return None, with_terms(tokenizer, terms), from_scratch(settings, hardware)
 
 
-def _from_scratch(settings: TrainSettings) -> TrainSettings:
-    on_cpu = jax.default_backend() == "cpu"
+def training_course(
+    settings: TrainSettings,
+    tokenizer: Tokenizer,
+    text: TokenizedText,
+    held_out: TokenizedText,
+    hardware: Hardware,
+) -> tuple[Any, Course]:
+    """Returns `masked_lm.course` with the epochs that `train` gives it."""
+    epochs = masked_lm.MOST_EPOCHS if settings.from_model is None else 3
+    return masked_lm.course(settings, tokenizer, text, held_out, hardware, epochs=epochs)
+
+
+def from_scratch(settings: TrainSettings, hardware: Hardware) -> TrainSettings:
+    """Decides what is still open as suits a new model on this hardware."""
+    on_cpu = hardware.on_cpu
     chosen: Any = settings.decide(
         size="tiny" if on_cpu else "small",
         arch="modern",
-        max_length=masked_lm.default_length(),
+        max_length=masked_lm.default_length(hardware),
         mask_rate=0.3,
         negatives=1024 if on_cpu else 0,
         dropout=0.0,
@@ -198,7 +214,7 @@ def _from_scratch(settings: TrainSettings) -> TrainSettings:
     if chosen.positions == "alibi":
         # With fewer than 8 heads, no slope is steep enough to single out a neighbour.
         chosen = chosen.decide(num_heads=max(width // HEAD_FEATURES, 8))
-    return masked_lm.with_batch_size(chosen)
+    return chosen
 
 
 def _continued(model: Model, settings: TrainSettings, counts: np.ndarray) -> Model:

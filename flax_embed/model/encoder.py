@@ -11,16 +11,18 @@ from flax.typing import Dtype
 from jaxtyping import Array, Float
 
 from flax_embed import init
+from flax_embed.compute import Compute
 from flax_embed.data.batch import Rows
 from flax_embed.embedding import TransformerEmbedding
-from flax_embed.layers import Linear
 from flax_embed.matmul import matmul
 from flax_embed.model.attention import Attention, Targets, take_targets
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.heads import Head, Readout
+from flax_embed.model.kernels import choose_compute
 from flax_embed.model.layer import EncoderLayer, make_norm
+from flax_embed.model.projections import Linear
 from flax_embed.options import Kernel
-from flax_embed.sharding import constrain
+from flax_embed.sharding import constrain, copies, take_entries, with_own_copy
 from flax_embed.trees import map_named
 
 
@@ -28,18 +30,20 @@ class Encoder(nnx.Module):
     """A Transformer encoder over packed rows.
 
     Matrix products are taken in `dtype`; parameters, norms, softmax and the residual stream are
-    float32. It holds no random state: dropout is on in exactly those calls that pass `rngs`.
+    float32. `dtype` may also be a whole `Compute`; else the kernels are this machine's fastest.
+    It holds no random state: dropout is on in exactly those calls that pass `rngs`.
     """
 
     def __init__(
         self,
         config: EncoderConfig,
         *,
-        dtype: Dtype = jnp.float32,
+        dtype: Dtype | Compute = jnp.float32,
         embedding_init: init.Initializer = init.DEFAULT,
         rngs: nnx.Rngs,
     ) -> None:
-        self.config, self.dtype, self.remat = config, dtype, False
+        compute = dtype if isinstance(dtype, Compute) else choose_compute(config, dtype)
+        self.config, self.compute = config, compute
         self.embed = TransformerEmbedding(
             config.vocab_size,
             config.features,
@@ -63,14 +67,19 @@ class Encoder(nnx.Module):
             rngs=rngs,
         )
         self.layers = nnx.List(
-            EncoderLayer(config, index, dtype=dtype, rngs=rngs)
+            EncoderLayer(config, index, compute=compute, rngs=rngs)
             for index in range(config.num_layers)
         )
         self.final_norm = nnx.data(make_norm(config, rngs) if config.modern else None)
         head = None
         if config.task != "none":
-            head = Head(config, self.embed.embedding.shape[1], dtype=dtype, rngs=rngs)
+            head = Head(config, self.embed.embedding.shape[1], compute=compute, rngs=rngs)
         self.head = nnx.data(head)
+
+    @property
+    def dtype(self) -> Dtype:
+        """What the operands of matrix products are rounded to."""
+        return self.compute.dtype
 
     def __call__(
         self, rows: Rows, targets: Targets = None, *, rngs: nnx.Rngs | None = None
@@ -79,14 +88,19 @@ class Encoder(nnx.Module):
 
         Naming targets spares most of the last layer's work on the other columns.
         """
+        return self._encode(copies(self.embed.tied_table()), rows, targets, rngs)
+
+    def _encode(self, tables: Array, rows: Rows, targets: Targets, rngs: nnx.Rngs | None) -> Array:
+        tokens = with_own_copy(take_entries, tables, constrain(rows.ids, "scored_rows"))
         x = self.embed(
-            constrain(rows.ids, "scored_rows"),  # Each device looks in its own part of the table.
+            rows.ids,
+            token_vectors=constrain(tokens, "rows"),
             segments=rows.segments,
             positions=rows.positions,
             deterministic=rngs is None,
             rngs=rngs,
         )
-        apply = nnx.remat(EncoderLayer.__call__) if self.remat else EncoderLayer.__call__
+        apply = nnx.remat(EncoderLayer.__call__) if self.compute.remat else EncoderLayer.__call__
         for index, layer in enumerate(self.layers, 1):
             wanted = targets if index == len(self.layers) else None
             x = constrain(apply(layer, constrain(x, "rows"), rows, wanted, rngs), "rows")
@@ -96,9 +110,7 @@ class Encoder(nnx.Module):
         self, rows: Rows, targets: Targets, *, rngs: nnx.Rngs | None = None
     ) -> Float[Array, "rows targets features"]:
         """Returns the mean hidden state of the document in which each target lies."""
-        members = take_targets(rows.documents, targets)[:, :, None] == rows.documents[:, None, :]
-        shares = members.astype(jnp.float32) / members.sum(-1, jnp.float32, keepdims=True)
-        return jnp.matmul(shares, self(rows, rngs=rngs), precision=jax.lax.Precision.HIGHEST)
+        return _document_means(self(rows, rngs=rngs), rows, targets)
 
     def readout(
         self, rows: Rows, targets: Targets = None, *, rngs: nnx.Rngs | None = None
@@ -109,34 +121,48 @@ class Encoder(nnx.Module):
         pooled = (
             self.config.task in ("classification", "regression") and self.config.pooling == "mean"
         )
-        x = (self.document_means if pooled else self)(rows, targets, rngs=rngs)
-        return self.head(x, self.embed.tied_table(), rngs)
+        tables = copies(self.embed.tied_table())
+        x = self._encode(tables, rows, None if pooled else targets, rngs)
+        return self.head(_document_means(x, rows, targets) if pooled else x, tables, rngs)
 
     def logits(
         self, rows: Rows, targets: Targets = None, *, rngs: nnx.Rngs | None = None
     ) -> Float[Array, "rows targets outputs"]:
         """Returns the head's float32 outputs: a score for each token or label, or one number."""
+
+        def score(weights: tuple[Array, Array], x: Array) -> Array:
+            table, bias = weights
+            return (
+                matmul(x, table, self.compute, transpose_right=True, wide=True) + bias[None, None]
+            )
+
         x, table, bias = self.readout(rows, targets, rngs=rngs)
-        scores = matmul(x, table, dtype=self.dtype, transpose_right=True)
-        return scores.astype(jnp.float32) + bias[None, None]
+        return with_own_copy(score, (table, bias), x)
 
     def in_precision(
         self, dtype: Dtype, *, attention: Kernel = "auto", remat: bool = False
     ) -> "Encoder":
         """Returns an encoder that shares these weights and multiplies in `dtype`.
 
-        `attention` names a fused kernel. With `remat`, the backward pass computes each layer again
-        in place of keeping its activations.
+        `attention` names a kernel; by default it is a fused one wherever that applies. With
+        `remat`, the backward pass computes each layer again in place of keeping its activations.
         """
+        return self.with_compute(choose_compute(self.config, dtype, attention, remat=remat))
+
+    def with_compute(self, compute: Compute) -> "Encoder":
+        """Returns an encoder that shares these weights and computes as `compute` says."""
         twin = nnx.merge(*nnx.split(self))
-        twin.set_attributes(Encoder, Attention, Linear, dtype=dtype)
-        twin.remat = remat
-        for layer in twin.layers:
-            layer.attention.kernel = attention
+        twin.set_attributes(Encoder, EncoderLayer, Attention, Linear, compute=compute)
         return twin
 
 
-def abstract_encoder(config: EncoderConfig, dtype: Dtype = jnp.float32) -> Encoder:
+def _document_means(x: Array, rows: Rows, targets: Targets) -> Array:
+    members = take_targets(rows.documents, targets)[:, :, None] == rows.documents[:, None, :]
+    shares = members.astype(jnp.float32) / members.sum(-1, jnp.float32, keepdims=True)
+    return jnp.matmul(shares, x, precision=jax.lax.Precision.HIGHEST)
+
+
+def abstract_encoder(config: EncoderConfig, dtype: Dtype | Compute = jnp.float32) -> Encoder:
     """Returns an encoder whose weights are only shapes."""
 
     def build() -> Encoder:

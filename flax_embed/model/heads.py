@@ -4,28 +4,33 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
-from flax.typing import Dtype
 from jaxtyping import Array, Float
 
 from flax_embed import init
-from flax_embed.layers import Dropout, Linear
+from flax_embed.compute import Compute
+from flax_embed.layers import Dropout
 from flax_embed.model.config import Activation, EncoderConfig
 from flax_embed.model.layer import ACTIVATIONS, make_norm
+from flax_embed.model.projections import Linear
+from flax_embed.sharding import copies
 
 
 class Readout(NamedTuple):
-    """The factors of the logits `x @ table.T + bias`, which a loss may use more cheaply apart."""
+    """The factors of the logits `x @ table.T + bias`, which a loss may use more cheaply apart.
+
+    The table and the bias come as `sharding.copies`.
+    """
 
     x: Float[Array, "rows targets width"]
-    table: Float[Array, "outputs width"]
-    bias: Float[Array, " outputs"]
+    table: Float[Array, "copies outputs width"]
+    bias: Float[Array, "copies outputs"]
 
 
 class Head(nnx.Module):
     """An optional dense layer, activation and norm; then a score for each token or label."""
 
     def __init__(
-        self, config: EncoderConfig, table_features: int, *, dtype: Dtype, rngs: nnx.Rngs
+        self, config: EncoderConfig, table_features: int, *, compute: Compute, rngs: nnx.Rngs
     ) -> None:
         masked_lm = config.task == "masked_lm"
         normed = masked_lm or config.modern
@@ -39,7 +44,8 @@ class Head(nnx.Module):
                 config.features,
                 use_bias=config.head_bias,
                 kernel_init=init.DEFAULT,
-                dtype=dtype,
+                compute=compute,
+                wide=True,
                 rngs=rngs,
             )
         self.dense = nnx.data(dense)
@@ -58,7 +64,7 @@ class Head(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "rows targets features"],
-        token_table: Float[Array, "vocabulary width"],
+        token_table: Float[Array, "copies vocabulary width"],
         rngs: nnx.Rngs | None,
     ) -> Readout:
         if self.dense is not None:
@@ -66,5 +72,5 @@ class Head(nnx.Module):
         if self.norm is not None:
             x = self.norm(x)
         x = self.dropout(x, deterministic=rngs is None, rngs=rngs)
-        table = token_table if self.table is None else self.table[...]
-        return Readout(x[..., : table.shape[1]].astype(jnp.float32), table, self.bias[...])
+        table = token_table if self.table is None else copies(self.table[...])
+        return Readout(x[..., : table.shape[-1]], table, copies(self.bias[...]))

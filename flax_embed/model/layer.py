@@ -4,15 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
-from flax.typing import Dtype
 from jaxtyping import Array, Float
 
 from flax_embed import init, ops
+from flax_embed.compute import Compute
 from flax_embed.data.batch import Rows
-from flax_embed.layers import Dropout, LayerNorm, Linear
-from flax_embed.model.attention import Attention, Targets, input_projection, take_targets
+from flax_embed.layers import Dropout, LayerNorm
+from flax_embed.model.attention import Attention, Targets, take_targets
 from flax_embed.model.config import Activation, EncoderConfig
+from flax_embed.model.projections import Linear, input_projection, project
+from flax_embed.model.residual import Normed, add, branch, normalize
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "gelu": ops.gelu,
@@ -32,17 +35,19 @@ def make_norm(config: EncoderConfig, rngs: nnx.Rngs) -> LayerNorm:
 class EncoderLayer(nnx.Module):
     """Attention, then an MLP, each added to a float32 residual stream."""
 
-    def __init__(self, config: EncoderConfig, index: int, *, dtype: Dtype, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.attention = Attention(config, index, dtype=dtype, rngs=rngs)
+    def __init__(
+        self, config: EncoderConfig, index: int, *, compute: Compute, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.compute = config, compute
+        self.attention = Attention(config, index, compute=compute, rngs=rngs)
         # The input layer's norm serves the first pre-norm layer.
         shares_norm = config.modern and index == 0
         self.attention_norm: Any = nnx.data(None if shares_norm else make_norm(config, rngs))
         sizes = (config.features, config.mlp_features)
-        options: dict[str, Any] = {"use_bias": config.mlp_bias, "dtype": dtype, "rngs": rngs}
+        options: dict[str, Any] = {"use_bias": config.mlp_bias, "compute": compute, "rngs": rngs}
         self.up = input_projection(*sizes, **options)
         self.gate = nnx.data(input_projection(*sizes, **options) if config.modern else None)
-        self.down = Linear(*sizes[::-1], kernel_init=init.DEFAULT, **options)
+        self.down = Linear(*sizes[::-1], kernel_init=init.DEFAULT, wide=True, **options)
         self.mlp_norm = make_norm(config, rngs)
         self.dropout = Dropout(config.dropout)
 
@@ -54,20 +59,22 @@ class EncoderLayer(nnx.Module):
         rngs: nnx.Rngs | None,
     ) -> Float[Array, "rows targets features"]:
         """Returns the output at `targets` only; other columns serve just as keys and values."""
-        activate = ACTIVATIONS[self.config.activation]
+        compute = self.compute
 
         def drop(y: Array) -> Array:
             return self.dropout(y, deterministic=rngs is None, rngs=rngs)
 
-        def add(stream: Array, change: Array) -> Array:
-            return stream + change.astype(stream.dtype)
+        def activate(y: Array) -> Array:
+            return ACTIVATIONS[self.config.activation](y.astype(jnp.float32))
 
-        residual = take_targets(x, targets)
         if self.gate is None:
-            x = add(residual, drop(self.attention(x, rows, targets, rngs)))
-            x = self.attention_norm(x)
-            return self.mlp_norm(add(x, drop(self.down(activate(self.up(x))))))
-        x = x if self.attention_norm is None else self.attention_norm(x)
-        x = add(residual, self.attention(x, rows, targets, rngs))
-        y = self.mlp_norm(x)
-        return add(x, self.down(drop(activate(self.up(y)) * self.gate(y))))
+            attended = drop(self.attention(Normed(x), rows, targets, rngs))
+            x = normalize(add(take_targets(x, targets), attended), self.attention_norm, compute)
+            hidden = activate(self.up(x)).astype(compute.activation_dtype)
+            return normalize(add(x, drop(self.down(hidden))), self.mlp_norm, compute)
+        x, inputs = branch(x, self.attention_norm, compute)
+        x = add(take_targets(x, targets), self.attention(inputs, rows, targets, rngs))
+        x, inputs = branch(x, self.mlp_norm, compute)
+        up, gate = project(inputs, (self.up, self.gate), compute, apart=False)
+        hidden = drop(activate(up) * gate.astype(jnp.float32)).astype(compute.activation_dtype)
+        return add(x, self.down(hidden))

@@ -8,40 +8,57 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from flax_embed.compute import Compute
 from flax_embed.data.batch import Batch
 from flax_embed.matmul import dot, transposed_dot
 from flax_embed.model.encoder import Encoder
 from flax_embed.model.heads import Readout
-from flax_embed.sharding import constrain
+from flax_embed.model.scores import LOWEST
+from flax_embed.sharding import constrain, split_mesh, take_entries, with_own_copy
+
+# A GPU sums the exponentials as it writes them only if each sum is short.
+_SUM_LENGTH = 192
+
+
+def _sums_in_pieces(classes: int, compute: Compute) -> bool:
+    mesh = split_mesh()
+    whole = mesh is None or mesh.shape["vocab"] == 1
+    return compute.platform == "gpu" and classes > _SUM_LENGTH and whole
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _log_partition(x: Array, table: Array, bias: Array, dtype: DTypeLike) -> Array:
+def _log_partition(x: Array, table: Array, bias: Array, compute: Compute) -> Array:
     """`logsumexp(x @ table.T + bias)`, with no pass over the logits in its gradient."""
-    return _log_partition_forward(x, table, bias, dtype)[0]
+    return _log_partition_forward(x, table, bias, compute)[0]
 
 
 def _log_partition_forward(
-    x: Array, table: Array, bias: Array, dtype: DTypeLike
+    x: Array, table: Array, bias: Array, compute: Compute
 ) -> tuple[Array, tuple[Array, ...]]:
-    x, table = constrain(x, "scored_rows"), constrain(table.astype(dtype), "vocabulary")
-    products = dot(x.astype(dtype), table, transpose_right=True)
-    products = constrain(products, "scored_rows", "vocabulary")
-    shift = products.max(1) + bias.max()  # Bounds the logits without forming them.
-    odds = jnp.exp(products + bias[None] - shift[:, None]).astype(dtype)
-    total = odds.sum(1, dtype=jnp.float32)
+    table = constrain(table.astype(compute.dtype), "vocabulary")
+    products = dot(x.astype(compute.dtype), table, compute, transpose_right=True)
+    logits = constrain(products, None, "vocabulary") + bias[None]
+    shift = logits.max(1)
+    if _sums_in_pieces(len(table), compute):
+        pieces = logits.reshape(len(x), -1, _SUM_LENGTH)
+        odds = jnp.exp(pieces - shift[:, None, None]).astype(compute.dtype)
+        odds, totals = jax.lax.optimization_barrier((odds, odds.sum(2, dtype=jnp.float32)))
+        odds, total = odds.reshape(logits.shape), totals.sum(1)
+    else:
+        odds = jnp.exp(logits - shift[:, None]).astype(compute.dtype)
+        total = odds.sum(1, dtype=jnp.float32)
     return jnp.log(total) + shift, (x, table, odds, total)
 
 
 def _log_partition_backward(
-    dtype: DTypeLike, saved: tuple[Array, ...], gradient: Array
+    compute: Compute, saved: tuple[Array, ...], gradient: Array
 ) -> tuple[Array, Array, Array]:
     x, table, odds, total = saved
     # The softmax's division moves onto the small operands; a column of ones stands for the bias.
     scale = (gradient / total)[:, None]
-    outputs = transposed_dot(odds, jnp.hstack([x * scale, scale]).astype(dtype))
+    outputs = transposed_dot(odds, jnp.hstack([x * scale, scale]).astype(compute.dtype), compute)
     outputs = constrain(outputs, "vocabulary")
-    return constrain(dot(odds, table), "scored_rows") * scale, outputs[:, :-1], outputs[:, -1]
+    return constrain(dot(odds, table, compute)) * scale, outputs[:, :-1], outputs[:, -1]
 
 
 _log_partition.defvjp(_log_partition_forward, _log_partition_backward)
@@ -53,16 +70,20 @@ def cross_entropy(
     bias: Float[Array, " classes"],
     labels: Int[Array, "*batch"],
     *,
-    dtype: DTypeLike = jnp.float32,
+    dtype: DTypeLike | Compute = jnp.float32,
 ) -> Float[Array, "*batch"]:
     """Returns each label's negative log-probability under the logits `x @ table.T + bias`.
 
     Products are taken in `dtype`, and sums in float32. A negative label gives 0 and no gradient.
     """
+    compute = Compute.of(dtype)
     x, flat = x.reshape(-1, x.shape[-1]), labels.ravel().clip(0)
-    rounded = [y.astype(dtype).astype(jnp.float32) for y in (x, table[flat])]
-    logit = jnp.multiply(*rounded).sum(1) + bias[flat]
-    losses = _log_partition(x, table, bias, dtype) - logit
+    rounded = [y.astype(compute.dtype).astype(jnp.float32) for y in (x, take_entries(table, flat))]
+    logit = jnp.multiply(*rounded).sum(1) + take_entries(bias, flat)
+    if _sums_in_pieces(len(table), compute):
+        extra = (0, -len(table) % _SUM_LENGTH)
+        table, bias = jnp.pad(table, (extra, (0, 0))), jnp.pad(bias, extra, constant_values=LOWEST)
+    losses = _log_partition(x, table, bias, compute) - logit
     return jnp.where(labels >= 0, losses.reshape(labels.shape), 0)
 
 
@@ -74,12 +95,13 @@ def sample_classes(
     Each draw's bias is corrected by its chance, so the softmax's denominator stays unbiased.
     Draws follow the square root of `exp(bias)`, which in a masked LM tracks a token's frequency.
     """
-    x, table, bias = readout
+    x, tables, biases = readout
+    bias = jax.lax.stop_gradient(biases[0])
     slots = jnp.arange(labels.size + negatives)
     if len(slots) >= len(bias):
         return readout, labels
     present = jnp.zeros(len(bias), bool).at[labels].set(True)
-    odds = jnp.exp(0.5 * jax.lax.stop_gradient(bias - bias.max())) + 1e-6
+    odds = jnp.exp(0.5 * (bias - bias.max())) + 1e-6
     edges, kept = jnp.cumsum(jnp.where(present, 0, odds)), present.sum()
     # Evenly spaced draws from one random offset vary far less than independent ones.
     spacing = edges[-1] / (len(slots) - kept).astype(jnp.float32)
@@ -87,7 +109,8 @@ def sample_classes(
     drawn = jnp.searchsorted(edges, points, side="right").clip(max=len(bias) - 1)
     classes = jnp.where(slots < kept, jnp.flatnonzero(present, size=len(slots)), drawn)
     correction = jnp.where(slots < kept, 0, jnp.log(spacing / odds[classes]))
-    return Readout(x, table[classes], bias[classes] + correction), jnp.cumsum(present)[labels] - 1
+    narrow = Readout(x, tables[:, classes], biases[:, classes] + correction[None])
+    return narrow, jnp.cumsum(present)[labels] - 1
 
 
 def task_loss(
@@ -97,6 +120,11 @@ def task_loss(
 
     With `negatives` and `rngs`, the cross-entropy is an estimate; see `sample_classes`.
     """
+
+    def of_rows(weights: tuple[Array, Array], x: Array, labels: Array) -> Array:
+        table, bias = weights
+        return cross_entropy(x, table, bias, labels, dtype=model.compute)
+
     if model.config.task == "regression":
         outputs = model.logits(batch.rows, batch.targets, rngs=rngs)
         losses = jnp.square(outputs[..., 0] - batch.labels)
@@ -104,5 +132,5 @@ def task_loss(
         readout, labels = model.readout(batch.rows, batch.targets, rngs=rngs), batch.labels
         if negatives and rngs is not None:
             readout, labels = sample_classes(readout, labels, negatives, rngs.dropout())
-        losses = cross_entropy(*readout, labels, dtype=model.dtype)
+        losses = with_own_copy(of_rows, (readout.table, readout.bias), readout.x, labels)
     return (losses * batch.weights).sum(), batch.weights.sum()

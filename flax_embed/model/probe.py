@@ -1,5 +1,7 @@
 """The monitors that need a forward pass of the encoder."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
@@ -12,6 +14,7 @@ _ROWS, _COLUMNS = 8, 12
 
 def probe(model: Encoder, batch: Batch) -> monitors.Monitors:
     """Reads the first few tokens of a few rows, once as they are and once without positions."""
+    model = model.with_compute(dataclasses.replace(model.compute, attention="plain"))
     rows = jax.tree.map(lambda x: x[:_ROWS, :_COLUMNS], batch.rows)
     real, unplaced = rows.documents > 0, rows._replace(positions=0 * rows.positions)
     hidden, without = jnp.split(model(jax.tree.map(lambda *x: jnp.vstack(x), rows, unplaced)), 2)

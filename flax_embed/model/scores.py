@@ -1,18 +1,19 @@
 """Who may attend to whom, and the softmax over one stretch of keys."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax.typing import Dtype
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from flax_embed import ops
+from flax_embed.compute import Compute
 from flax_embed.matmul import matmul
 from flax_embed.positions import alibi_bias
 
 LOWEST = float(jnp.finfo(jnp.float32).min)
+NO_DOCUMENT = -1  # Of keys that only fill up a shape.
 
 
 class Places(NamedTuple):
@@ -21,6 +22,20 @@ class Places(NamedTuple):
     columns: Int[Array, "*rows tokens"]
     documents: Int[Array, "*rows tokens"]
     positions: Int[Array, "*rows tokens"]
+
+
+def padded(
+    query: Array, key: Array, value: Array, places: tuple[Places, Places], unit: int
+) -> tuple[Array, Array, Array, tuple[Places, Places]]:
+    """Fills up both lengths to multiples of `unit`. No query sees an added key."""
+
+    def pad(x: Array, **how: Any) -> Array:
+        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % unit)] + [(0, 0)] * (x.ndim - 2), **how)
+
+    # An added query stands where the last one does, so that it too has a key.
+    queries = Places(*(pad(x, mode="edge") for x in places[0]))
+    keys = Places(*(pad(x, constant_values=NO_DOCUMENT) for x in places[1]))
+    return pad(query), pad(key), pad(value), (queries, keys)
 
 
 class Partial(NamedTuple):
@@ -35,7 +50,7 @@ class Partial(NamedTuple):
 class Rule:
     """What is fixed about one layer's attention."""
 
-    dtype: Dtype = jnp.float32
+    compute: Compute = dataclasses.field(default_factory=Compute)
     window: int | None = None
     """Columns seen to each side."""
     alibi: bool = False
@@ -65,7 +80,7 @@ class Rule:
 
         Dividing the result, not the weights, spares passes over the largest array.
         """
-        scores = matmul(query, key, dtype=self.dtype, transpose_right=True).astype(jnp.float32)
+        scores = matmul(query, key, self.compute, transpose_right=True, wide=True)
         if (bias := self.bias(query.shape[-3], *places)) is not None:
             scores += bias
         scores = jnp.where(self.allowed(*places), scores, LOWEST)
@@ -73,5 +88,5 @@ class Rule:
             shift = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - shift)
         kept = weights if dropout_key is None else ops.dropout(weights, self.dropout, dropout_key)
-        mixed = matmul(kept, value, dtype=self.dtype).astype(jnp.float32)
+        mixed = matmul(kept, value, self.compute, wide=True)
         return Partial(mixed, weights.sum(-1, keepdims=True), shift)

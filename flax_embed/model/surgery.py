@@ -40,7 +40,7 @@ def rebuilt(
     encoder: Encoder, replaced: Mapping[str, Array] | None = None, **changes: Any
 ) -> Encoder:
     """Returns the encoder under a changed configuration, with some weights replaced."""
-    like = abstract_encoder(dataclasses.replace(encoder.config, **changes), encoder.dtype)
+    like = abstract_encoder(dataclasses.replace(encoder.config, **changes), encoder.compute)
     values = weights(encoder) | dict(replaced or {})
     for path, wanted in weights(like).items():
         if path not in values or values[path].shape != wanted.shape:
@@ -81,7 +81,7 @@ def with_head(
     if (old.task, old.labels) == (task, labels):
         return encoder
     config = dataclasses.replace(old, task=task, labels=labels)
-    head = Head(config, encoder.embed.embedding.shape[1], dtype=encoder.dtype, rngs=rngs)
+    head = Head(config, encoder.embed.embedding.shape[1], compute=encoder.compute, rngs=rngs)
     fresh = named_leaves({"head": nnx.state(head)})
     pooled = ("classification", "regression")
     if old.task != "none" and (config.modern or (old.task in pooled and task in pooled)):

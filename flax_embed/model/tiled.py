@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from flax_embed.model.scores import LOWEST, Partial, Places, Rule
+from flax_embed.model.scores import LOWEST, NO_DOCUMENT, Partial, Places, Rule
 
 
 def tiled_attention(
@@ -33,7 +33,7 @@ def tiled_attention(
         return jnp.pad(x, widths, **padding).reshape(len(x), tiles, -1, *x.shape[2:])
 
     queries, keys = jax.tree.map(partial(cut, mode="edge"), places)
-    keys = keys._replace(documents=cut(places[1].documents, constant_values=-1))
+    keys = keys._replace(documents=cut(places[1].documents, constant_values=NO_DOCUMENT))
     tiles = [cut(x.astype(jnp.float32)).swapaxes(2, 3) for x in (query, key, value)]
     mixed = _attend(rule, *tiles, (queries, keys), dropout_keys).swapaxes(2, 3)
     return mixed.reshape(len(query), -1, *query.shape[2:])[:, : query.shape[1]]

@@ -10,12 +10,13 @@ import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
+from flax_embed.compute import Compute
 from flax_embed.errors import InputError, check_choice
 from flax_embed.optim import schedules
 from flax_embed.optim.matching import LAYER_MATRICES, TOKEN_TABLE, Match, select
 from flax_embed.optim.muon import scale_by_muon
 from flax_embed.options import Optimizer
-from flax_embed.trees import map_named, named_leaves
+from flax_embed.trees import map_named, named_leaves, squared_norm
 
 _ADAM = optax.scale_by_adam(b1=0.9, b2=0.98, eps=1e-8)
 
@@ -92,10 +93,14 @@ def _clip(groups: Sequence[Group], limit: float | None) -> optax.GradientTransfo
     def clip(gradients: PyTree, params: PyTree) -> PyTree:
         del params
         owners = _owners(groups, gradients)
-        squares = {group.name: jnp.float32(0) for group in groups if not group.frozen}
-        for path, gradient in named_leaves(gradients).items():
-            if owners[path] in squares:
-                squares[owners[path]] += jnp.square(gradient.astype(jnp.float32)).sum()
+        leaves = named_leaves(gradients)
+        squares = {
+            group.name: squared_norm(
+                [leaves[path] for path in leaves if owners[path] == group.name]
+            )
+            for group in groups
+            if not group.frozen
+        }
         own = {g.name: shrink(squares[g.name], g.clip_norm) for g in groups if not g.frozen}
         shared = shrink(
             sum((squares[name] * own[name] ** 2 for name in own), jnp.float32(0)), limit
@@ -155,7 +160,7 @@ def embedding_groups(
     embedding_warmup_factor: float = 0.1,
     embedding_clip_norm: float | None = 5.0,
     muon_rate: float = 2.0,
-    muon_dtype: DTypeLike = jnp.float32,
+    muon_dtype: DTypeLike | Compute = jnp.float32,
     embeddings: Match = TOKEN_TABLE,
     matrices: Match = LAYER_MATRICES,
     frozen: Match | None = None,
@@ -173,7 +178,7 @@ def embedding_groups(
       embedding_warmup_factor: See above.
       embedding_clip_norm: Limit on the norm of the table's gradient alone.
       muon_rate: Muon's factor on the learning rate.
-      muon_dtype: The precision of Muon's matrix products.
+      muon_dtype: The precision of Muon's matrix products, or a whole `Compute`.
       embeddings: Picks the table; by default every parameter named `embedding`.
       matrices: Picks Muon's share; by default each `kernel` inside a numbered layer or block.
       frozen: Picks parameters that must not change.

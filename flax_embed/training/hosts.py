@@ -13,8 +13,8 @@ from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 from jaxtyping import PyTree
 
+from flax_embed.allocation import local_gpus
 from flax_embed.errors import InputError
-from flax_embed.training.allocation import local_gpus
 
 _MESSAGE_BYTES = 1024
 
@@ -76,6 +76,15 @@ def from_all(value: object) -> np.ndarray:
     if jax.process_count() == 1:
         return np.asarray(value)[None]
     return multihost_utils.process_allgather(np.asarray(value))
+
+
+def from_leader(tree: PyTree) -> PyTree:
+    """Returns the leader's values of arrays that each process computed for itself.
+
+    Their own can differ by more than rounding: a singular vector's sign may follow the number of
+    threads.
+    """
+    return jax.tree.map(multihost_utils.broadcast_one_to_all, tree)
 
 
 def on_leader(action: Callable[[], object]) -> None:

@@ -15,7 +15,6 @@ from jaxtyping import PyTree
 from flax_embed.errors import InputError
 from flax_embed.sharding import MESH_AXES, spec, state_layout
 from flax_embed.training import hosts
-from flax_embed.training.allocation import host_memory
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -66,12 +65,6 @@ def with_all_axes(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices.reshape(-1, *sizes), MESH_AXES, _AUTO)
 
 
-def device_memory() -> int:
-    """Returns the bytes that one device has. CPU devices share their host's memory."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return limit or host_memory() // jax.local_device_count()
-
-
 def check_batch_size(devices: int, batch_size: int, micro_batches: int = 1) -> None:
     """Raises unless every device gets the same number of rows in every micro-batch."""
     unit = devices * micro_batches
@@ -91,10 +84,27 @@ def place_batch(batch: PyTree, mesh: Mesh, micro_batches: int) -> PyTree:
     return jax.make_array_from_process_local_data(NamedSharding(mesh, spec(None, "rows")), dealt)
 
 
+def place_weights(weights: PyTree, mesh: Mesh) -> PyTree:
+    """Lays weights out on the mesh. Where each process has its own, the leader's count."""
+
+    def place(x: Any, sharding: NamedSharding) -> jax.Array:
+        if not mesh.is_multi_process or not getattr(x, "is_fully_addressable", True):
+            return jax.device_put(x, sharding)
+        return jax.make_array_from_callback(x.shape, sharding, hosts.from_leader(x).__getitem__)
+
+    return jax.tree.map(place, weights, state_layout(mesh, weights))
+
+
 def born_sharded(build: Callable[[], Module], mesh: Mesh) -> Module:
-    """Returns `build()`, made so that no device ever holds more than its share of the weights."""
+    """Returns `build()`, made so that no device ever holds more than its share of the weights.
+
+    Several processes cannot do that: an initialiser may compute on the host, and each would get
+    other values. There the leader's model is made on one device, and dealt out.
+    """
     if mesh.shape["data"] == mesh.size:
         return build()  # Each device gets all of them, and compiling would only take time.
+    if mesh.is_multi_process:
+        return place_weights(build(), mesh)
     traced = jax.jit(build)
     model: Module = jax.jit(traced, out_shardings=state_layout(mesh, traced.eval_shape()))()
     return model

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -11,15 +12,17 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
 from flax_embed import monitors
+from flax_embed.hardware import compiler_options
 from flax_embed.sharding import spec, state_layout
 from flax_embed.training import hosts
-from flax_embed.training.mesh import make_mesh, place_batch, with_all_axes
+from flax_embed.training.mesh import make_mesh, place_batch, place_weights, with_all_axes
 from flax_embed.training.step import (
     Objective,
     Probe,
     StepMetrics,
     TrainState,
     initial_state,
+    observe,
     train_step,
 )
 
@@ -59,31 +62,36 @@ class Trainer:
         shapes = start.eval_shape(*weights)
         layout, everywhere = state_layout(self.mesh, shapes), NamedSharding(self.mesh, spec())
         self._start = jax.jit(start, donate_argnums=(0, 1), out_shardings=layout)
-        key_data = np.asarray(jax.random.key_data(jax.random.key(seed)))  # The same on every host.
-        self._key = jax.device_put(key_data, everywhere)
+        self._key = np.asarray(jax.random.key_data(jax.random.key(seed)))  # The same on every host.
 
-        def step(state: TrainState, batch: PyTree, key: jax.Array, *rest: PyTree) -> Any:
+        def step(state: TrainState, batch: PyTree, key: jax.Array, rate: jax.Array) -> Any:
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
                 return train_step(
                     state,
                     batch,
                     jax.random.wrap_key_data(key),
-                    *rest,
+                    rate,
                     graphdef=self._graphdef,
                     objective=objective,
                     optimizer=optimizer,
-                    probe=probe,
                 )
 
-        self._step = jax.jit(step, donate_argnums=0, out_shardings=(layout, everywhere))
+        self._step = jax.jit(
+            step,
+            donate_argnums=0,
+            out_shardings=(layout, everywhere),
+            compiler_options=compiler_options(self.mesh.devices.flat[0]),
+        )
         self._sample = jax.jit(monitors.sample_rows, out_shardings=everywhere)
+        self._observe = jax.jit(
+            partial(observe, graphdef=self._graphdef, probe=probe), out_shardings=everywhere
+        )
+        self._unobserved: monitors.Monitors | None = None
         self.state: TrainState
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(weights)):
             self.state = jax.tree.map(lambda x, to: x.update(sharding=to), shapes, layout)
-            self._before = self._sample.eval_shape(self.state.params)
         else:
-            self.state = self._start(*jax.device_put(weights, layout[:2]))
-            self._before = self._sample(self.state.params)
+            self.state = self._start(*place_weights(weights, self.mesh))
 
     @property
     def model(self) -> Any:
@@ -108,20 +116,29 @@ class Trainer:
         `rate` multiplies the update. A schedule applied this way is not compiled in, so runs of
         any length share one program. `monitor` asks for the statistics of `fe.monitors`.
         """
-        if monitor:
-            self._before = self._sample(self.state.params)
-        self.state, metrics = self._step(*self._arguments(batch, rate, monitor))
-        return metrics
-
-    def _arguments(
-        self, batch: PyTree, rate: float = 1.0, monitor: bool = False
-    ) -> tuple[Any, ...]:
         placed = place_batch(batch, self.mesh, self.micro_batches)
-        return self.state, placed, self._key, np.float32(rate), np.bool_(monitor), self._before
+        # Read inside the step, these rows would cost every step a copy of each table.
+        before = self._sample(self.state.params) if monitor else None
+        self.state, metrics = self._step(self.state, placed, self._key, np.float32(rate))
+        if monitor:
+            seen = self._observe(self.state, placed, before)
+            return metrics._replace(monitors=metrics.monitors | seen)
+        if self._unobserved is None:
+            before = self._sample.eval_shape(self.state.params)
+            names = metrics.monitors | self._observe.eval_shape(self.state, placed, before)
+            self._unobserved = dict.fromkeys(names, jnp.zeros((), jnp.float32))
+        return metrics._replace(monitors=dict(self._unobserved))
 
     def trace(self, batch: PyTree) -> jax.stages.Traced:
         """Returns the step for batches like this one, to lower, compile or read."""
-        return self._step.trace(*self._arguments(batch))
+        layout = NamedSharding(self.mesh, spec(None, "rows"))
+
+        def placed(x: Any) -> jax.ShapeDtypeStruct:
+            rows = len(x) * jax.process_count() // self.micro_batches
+            shape = (self.micro_batches, rows, *x.shape[1:])
+            return jax.ShapeDtypeStruct(shape, jnp.result_type(x), sharding=layout)
+
+        return self._step.trace(self.state, jax.tree.map(placed, batch), self._key, np.float32(1))
 
     def memory(self, batch: PyTree) -> dict[str, int]:
         """Returns the bytes that a step needs on each device, by compiling it."""

@@ -1,10 +1,12 @@
 """Whole processes, start-up included: one for each command; and preparing a corpus."""
 
 import argparse
+import itertools
 import json
 import os
 import tempfile
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import flax_embed as fe
@@ -16,24 +18,37 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 
 
+def _random_minilm(corpus: Path, folder: Path) -> Path:
+    """Saves a model that costs what MiniLM does, for a machine with no network."""
+    from flax import nnx
+
+    from flax_embed.hub.sentence import SentenceRules
+
+    tokenizer = fe.corpus_tokenizer(fe.Corpus(corpus))
+    shape = {"features": 384, "num_layers": 6, "num_heads": 12, "max_length": 512, "task": "none"}
+    config = fe.EncoderConfig.preset("bert", "mini", vocab_size=30522, **shape)
+    rules = SentenceRules("mean", True, 256)
+    fe.Model(fe.Encoder(config, rngs=nnx.Rngs(0)), tokenizer, rules).save(folder)
+    return folder
+
+
 def encode(args: argparse.Namespace) -> None:
     lines = [line for line in read_lines(args.corpus) if line.strip()]
+    spread = itertools.cycle(lines[:: max(len(lines) // args.texts, 1)])
     with tempfile.TemporaryDirectory() as folder:
         texts, out = Path(folder, "texts.txt"), Path(folder, "out.npy")
-        texts.write_text("\n".join(lines[:: max(len(lines) // 3000, 1)][:3000]), encoding="utf-8")
+        texts.write_text("\n".join(itertools.islice(spread, args.texts)), encoding="utf-8")
+        model = _random_minilm(args.corpus, Path(folder, "model")) if args.offline else MINILM
         precision = args.precision or fe.fastest_precision()
-        sides = {
-            OURS: partial(
-                process, *COMMAND, "encode", MINILM, texts, "--out", out, "--precision", precision
-            ),
-            "sentence-transformers": partial(
-                process, PEERS, "encode", MINILM, texts, out, precision
-            ),
-            "ONNX Runtime, float32": partial(
-                process, PEERS, "onnx", "Xenova/all-MiniLM-L6-v2", texts, out
-            ),
-        }
-        compare(f"Encoding 3,000 texts with MiniLM in {precision}", sides, args.rounds)
+        job = ("encode", model, texts)
+        sides = {OURS: partial(process, *COMMAND, *job, "--out", out, "--precision", precision)}
+        if not args.offline or find_spec("sentence_transformers"):
+            sides["sentence-transformers"] = partial(process, PEERS, *job, out, precision)
+        if not args.offline:
+            onnx = ("onnx", "Xenova/all-MiniLM-L6-v2", texts, out)
+            sides["ONNX Runtime, float32"] = partial(process, PEERS, *onnx)
+        name = "random weights of MiniLM's shape" if args.offline else "MiniLM"
+        compare(f"Encoding {args.texts:,} texts with {name} in {precision}", sides, args.rounds)
 
 
 def fill(args: argparse.Namespace) -> None:

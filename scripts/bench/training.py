@@ -56,9 +56,10 @@ def _ours(
     trainer = fe.Trainer(encoder, optimizer, fe.task_loss, probe=probe if monitors else None)
     steps = itertools.count()
 
-    def work() -> None:
+    def work() -> str:
         seen = [trainer.step(b, monitor=monitors and next(steps) % 10 == 0) for b in job.batches]
         jax.device_get(seen[-1] if monitors else seen[-1].loss_sum)
+        return f"{encoder.compute.attention} attention"
 
     if profile is not None:
         work()
@@ -105,7 +106,7 @@ def _jobs(args: argparse.Namespace, lengths: list[int] | None = None) -> Iterato
     corpus = Corpus(args.corpus)
     tokenizer = corpus_tokenizer(corpus, 8192)
     for arch, size, length in itertools.product(args.arch, args.size, lengths or args.length):
-        rate = 0.1 if arch == "bert" else 0.0  # Each family's own default.
+        rate = {"bert": 0.1, "modern": 0.0}[arch] if args.dropout is None else args.dropout
         config = EncoderConfig.preset(
             arch,
             size,
@@ -113,7 +114,7 @@ def _jobs(args: argparse.Namespace, lengths: list[int] | None = None) -> Iterato
             max_length=length,
             dropout=rate,
             embedding_dropout=rate,
-            attention_dropout=0.0 if args.cudnn else rate,  # JAX's cuDNN call has none.
+            attention_dropout=rate,
         )
         packed = PackedText(tokenize(corpus, tokenizer), tokenizer, length)
         make = partial(
@@ -128,9 +129,9 @@ def main(args: argparse.Namespace) -> None:
 
     for name, job in _jobs(args):
         sides: dict[str, Side] = {OURS: partial(_ours, job, profile=args.profile)}
-        if args.cudnn:
-            sides[f"{OURS}, cuDNN attention"] = partial(_ours, job, attention="cudnn")
-        elif not _on_gpu():
+        if _on_gpu():
+            sides[f"{OURS}, plain attention"] = partial(_ours, job, attention="plain")
+        else:
             sides[f"{OURS} without tune_process"] = partial(_ours, job, tuned=False)
         compare(
             f"Training {name}",

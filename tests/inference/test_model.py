@@ -112,8 +112,8 @@ def test_evaluate_agrees_with_the_logits_and_ignores_batching(model, tmp_path, m
             0, example.targets
         ]
         losses += list(np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), example.labels])
-    for tokens in (256, 640):
-        monkeypatch.setattr("flax_embed.inference.engine.tokens_per_batch", lambda n=tokens: n)
+    for tokens in (128, 320):
+        monkeypatch.setattr("flax_embed.inference.engine._CPU_TOKENS", tokens)
         result = fe.evaluate(model, tmp_path)
         assert (result["targets"], result["loss"]) == (
             len(losses),

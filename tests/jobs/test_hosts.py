@@ -1,4 +1,4 @@
-"""Two processes on loopback, with two devices each."""
+"""Two processes on loopback, with two devices each and different numbers of BLAS threads."""
 
 import json
 import socket
@@ -13,12 +13,18 @@ from support import QUICK, flags, launch
 SETTINGS = QUICK | {"steps": 10, "dropout": 0.1, "micro_batches": 2, "eval_every": 10}
 
 
-def start(corpus, out, **settings):
+def free_address():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+def start(corpus, out, **settings):
     command = ["-m", "flax_embed", "train", corpus, "--out", out, "--json"]
-    shared = flags(settings | {"coordinator": address, "processes": 2})
-    return [launch(*command, *shared, "--process-id", i, devices=2) for i in range(2)]
+    shared = flags(settings | {"coordinator": free_address(), "processes": 2})
+    return [
+        launch(*command, *shared, "--process-id", i, devices=2, OPENBLAS_NUM_THREADS=str(i + 1))
+        for i in range(2)
+    ]
 
 
 def finish(processes):
@@ -51,6 +57,31 @@ def test_two_processes_train_stop_together_and_resume_as_one_would(corpus, tmp_p
     expected, got = ([r["loss"] for r in read_metrics(tmp_path / name)] for name in ("one", "two"))
     assert got == pytest.approx(expected, abs=1e-4)
     assert fe.train(corpus, tmp_path / "two", **SETTINGS).resumed_from == 10
+
+
+DIFFERENT_STARTS = """
+import sys, jax, optax, flax_embed as fe
+from flax import nnx
+from flax_embed.training import hosts
+
+hosts.join(sys.argv[1], 2, int(sys.argv[2]))
+start = nnx.initializers.constant(1.25 + jax.process_index())
+own = lambda: nnx.Linear(4, 4, kernel_init=start, rngs=nnx.Rngs(0))
+for sizes in ("data=4", "fsdp=4"):
+    mesh = fe.make_mesh(sizes)
+    for model in (own(), fe.born_sharded(own, mesh)):
+        whole = fe.Trainer(model, optax.sgd(1), None, mesh=mesh).whole_model()
+        print("sum", whole.kernel[...].sum())
+"""
+
+
+def test_processes_that_compute_different_weights_all_start_from_the_leader_s():
+    address = free_address()
+    statuses, outputs, errors = finish(
+        [launch("-c", DIFFERENT_STARTS, address, i, devices=2) for i in range(2)]
+    )
+    assert statuses == [0, 0], errors
+    assert [output.count("sum 20.0") for output in outputs] == [4, 4]
 
 
 def test_the_leader_s_refusal_reaches_every_process(corpus, tmp_path):

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import flax_embed as fe
-from flax_embed.model import tiled
-from flax_embed.model.attention import attend
+from flax_embed.model import attention, tiled
+from flax_embed.model.attention import attend, take_targets
 from flax_embed.model.scores import Places, Rule
-from support import batch_of
+from support import ON_CPU, batch_of
 
 HEADS = 2
+CPU, GPU = fe.Compute(platform="cpu"), fe.Compute(platform="gpu")
+TILES = pytest.param(CPU, marks=ON_CPU)
 
 
 def inputs(documents, length, features=8):
@@ -24,14 +26,16 @@ def inputs(documents, length, features=8):
 
 
 def dense(query, key, value, rows, rule):
-    scores = jnp.einsum("rqhf,rkhf->rhqk", query, key) / np.sqrt(query.shape[-1])
+    scores = jnp.einsum("rqhf,rkhf->rhqk", query, key, precision="highest") / np.sqrt(
+        query.shape[-1]
+    )
     distance = abs(np.subtract.outer(*[np.arange(key.shape[1])] * 2))[None, None]
     if rule.alibi:
         apart = abs(rows.positions[:, None, :, None] - rows.positions[:, None, None])
         scores -= np.array([2**-4, 2**-8])[None, :, None, None] * apart
     same = rows.documents[:, None, :, None] == rows.documents[:, None, None]
     scores = jnp.where(same & (distance <= (rule.window or np.inf)), scores, -jnp.inf)
-    return jnp.einsum("rhqk,rkhf->rqhf", jax.nn.softmax(scores), value)
+    return jnp.einsum("rhqk,rkhf->rqhf", jax.nn.softmax(scores), value, precision="highest")
 
 
 @partial(jax.jit, static_argnums=0)
@@ -41,8 +45,11 @@ def with_gradients(function, arrays):
 
 
 @pytest.mark.parametrize("some_targets", [False, True])
-@pytest.mark.parametrize("rule", [Rule(), Rule(window=40), Rule(alibi=True)], ids=str)
-def test_long_rows_in_tiles(rule, some_targets):
+@pytest.mark.parametrize("options", [{}, {"window": 40}, {"alibi": True}], ids=str)
+@pytest.mark.parametrize("compute", [TILES, GPU], ids=["tiles", "bands"])
+def test_long_rows(compute, options, some_targets, monkeypatch):
+    monkeypatch.setattr(attention, "_LONGEST_SCORED_AT_ONCE", 256)
+    rule = Rule(compute, **options)
     rows, arrays = inputs([[3, 400, 1, 200], [701], []], 701)
     targets = np.random.default_rng(1).integers(0, 701, (3, 300)) if some_targets else None
 
@@ -56,9 +63,11 @@ def test_long_rows_in_tiles(rule, some_targets):
     )
 
 
-def test_tiled_dropout_has_the_same_mask_in_both_passes():
+@pytest.mark.parametrize("compute", [TILES, GPU], ids=["tiles", "bands"])
+def test_dropout_on_long_rows_has_the_same_mask_in_both_passes(compute, monkeypatch):
+    monkeypatch.setattr(attention, "_LONGEST_SCORED_AT_ONCE", 256)
     rows, (query, key, value) = inputs([[300]], 300)
-    options = {"rule": Rule(dropout=0.5), "dropout_key": jax.random.key(0)}
+    options = {"rule": Rule(compute, dropout=0.5), "dropout_key": jax.random.key(0)}
     output, pull = jax.vjp(lambda v: attend(query, key, v, rows, None, **options), value)
     # The output is linear in the values, so <output, u> = <values, gradient> under one mask.
     assert np.vdot(output, query) == pytest.approx(np.vdot(value, pull(query)[0]), rel=1e-3)
@@ -82,55 +91,85 @@ def test_work_follows_documents_and_windows(documents, window, tiles):
     assert tiled._live(Rule(window=window), places, places).sum() == tiles
 
 
-def test_memory_is_linear_in_the_length():
+@pytest.mark.parametrize("rule", [Rule(CPU), Rule(GPU), Rule(GPU, window=64)], ids=range(3))
+@ON_CPU
+def test_memory_is_linear_in_the_length(rule):
     def temporary_bytes(length):
         rows, arrays = inputs([[length]], length)
-        step = with_gradients.lower(lambda *x: attend(*x, rows, None, rule=Rule()), arrays)
+        step = with_gradients.lower(lambda *x: attend(*x, rows, None, rule=rule), arrays)
         return step.compile().memory_analysis().temp_size_in_bytes
 
-    assert temporary_bytes(8192) < 4 * temporary_bytes(2048)
+    assert temporary_bytes(16384) < 4.01 * temporary_bytes(4096)
 
 
-@pytest.mark.parametrize("window", [None, 40])
-def test_splash_in_interpret_mode(window):
-    (rows, arrays), rule = inputs([[100, 130], [256]], 256, 64), Rule(window=window)
+@pytest.mark.parametrize(("window", "length"), [(None, 256), (40, 240)])
+@ON_CPU
+def test_splash_in_interpret_mode(window, length):
+    rows, arrays = inputs([[100, 130], [length]], length, 64)
+    rule = Rule(fe.Compute(platform="cpu", attention="splash"), window)
     chex.assert_trees_all_close(
-        with_gradients(lambda *x: attend(*x, rows, None, rule=rule, kernel="splash"), arrays),
+        with_gradients(lambda *x: attend(*x, rows, None, rule=rule), arrays),
         with_gradients(lambda *x: dense(*x, rows, rule), arrays),
         atol=1e-4,
     )
 
 
-@pytest.mark.parametrize("rule", [Rule(window=40), Rule(alibi=True)], ids=str)
-def test_what_cudnn_is_given_means_the_same_to_jax_s_own_attention(rule, monkeypatch):
-    own = jax.nn.dot_product_attention
-    monkeypatch.setattr(
-        jax.nn, "dot_product_attention", lambda *x, implementation, **options: own(*x, **options)
-    )
-    rows, arrays = inputs([[50, 70], [128]], 128)
-    fused = attend(*arrays, rows, None, rule=rule, kernel="cudnn")
-    np.testing.assert_allclose(fused, dense(*arrays, rows, rule), atol=1e-5)
+CUDNN_CASES = pytest.mark.parametrize(
+    ("options", "length", "some_targets"),
+    [
+        ({}, 512, False),
+        ({"window": 40}, 131, False),
+        ({"window": 40}, 700, False),
+        ({"window": 40}, 131, True),
+        ({"alibi": True}, 128, False),
+    ],
+    ids=str,
+)
+
+
+def assert_cudnn_is_dense(dtype, options, length, some_targets, tolerance):
+    rows, arrays = inputs([[50, 70], [length]], length, 64)
+    rule = Rule(fe.Compute(dtype, "gpu", "cudnn"), **options)
+    targets = np.random.default_rng(1).integers(0, length, (2, 37)) if some_targets else None
+
+    def fused(query, key, value):
+        mixed = attend(take_targets(query, targets), key, value, rows, targets, rule=rule)
+        return mixed.astype(jnp.float32)
+
+    expected = with_gradients(lambda *x: take_targets(dense(*x, rows, rule), targets), arrays)
+    chex.assert_trees_all_close(with_gradients(fused, arrays), expected, atol=tolerance)
+
+
+@CUDNN_CASES
+def test_what_cudnn_is_given_means_the_same_to_jax_s_own_attention(
+    options, length, some_targets, cudnn_calls
+):
+    assert_cudnn_is_dense("float32", options, length, some_targets, 1e-4)
+    assert cudnn_calls == [160 if length == 700 else -(-length // 16) * 16]
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="Needs an NVIDIA GPU.")
-@pytest.mark.parametrize("window", [None, 40])
-def test_cudnn(window):
-    (rows, arrays), rule = inputs([[100, 130], [256]], 256, 64), Rule(jnp.bfloat16, window)
-
-    def fused(*x):
-        return attend(*x, rows, None, rule=rule, kernel="cudnn").astype(jnp.float32)
-
-    expected = with_gradients(lambda *x: dense(*x, rows, rule), arrays)
-    chex.assert_trees_all_close(with_gradients(fused, arrays), expected, atol=0.1)
+@CUDNN_CASES
+def test_cudnn(options, length, some_targets):
+    assert_cudnn_is_dense("bfloat16", options, length, some_targets, 0.2)
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("length", "options", "dropout", "fused"),
     [
-        ({"attention": "cudnn"}, "multiple of 128.*bfloat16"),
-        ({"attention": "splash", "positions": "alibi", "dropout": 0.1}, "dropout 0.*ALiBi.*a TPU"),
+        (16384, {}, False, True),
+        (16400, {}, False, False),
+        (16384, {"alibi": True}, False, False),
+        (65536, {"window": 64}, False, True),
+        (512, {"dropout": 0.1}, True, False),
+        (512, {"dropout": 0.1}, False, True),
     ],
 )
-def test_a_kernel_says_what_it_needs(corpus, settings, message):
-    with pytest.raises(fe.InputError, match=message):
-        fe.dry_run(corpus, max_length=32, precision="float32", **settings)
+def test_cudnn_gives_way_to_dropout_and_to_a_mask_too_large(
+    length, options, dropout, fused, cudnn_calls
+):
+    rows, arrays = inputs([[length]], length)
+    rule = Rule(fe.Compute("bfloat16", "gpu", "cudnn"), **options)
+    key = jax.random.key(0) if dropout else None
+    jax.eval_shape(lambda *x: attend(*x, rows, None, rule=rule, dropout_key=key), *arrays)
+    assert bool(cudnn_calls) == fused

@@ -15,6 +15,7 @@ from support import batch_of, small_encoder
 
 pytestmark = pytest.mark.usefixtures("strict")
 apply = nnx.jit(lambda encoder, *inputs, **options: encoder(*inputs, **options))
+HERE = jax.default_backend()
 SECOND = [2, 9, 8, 7, 3]
 
 
@@ -112,9 +113,9 @@ def test_a_fresh_encoder_looks_at_its_neighbours(arch, monkeypatch):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
-@pytest.mark.parametrize("classes", [5, 200])
+@pytest.mark.parametrize(("classes", "platform"), [(5, HERE), (200, HERE), (200, "gpu")])
 def test_cross_entropy_and_its_gradient_match_optax_and_ignore_negative_labels(
-    classes, dtype, tolerance
+    classes, platform, dtype, tolerance
 ):
     rng = np.random.default_rng(0)
     inputs = [
@@ -124,10 +125,11 @@ def test_cross_entropy_and_its_gradient_match_optax_and_ignore_negative_labels(
 
     def reference(x, table, bias):
         return optax.softmax_cross_entropy_with_integer_labels(
-            x[:5] @ table.T + bias[None], labels[:5]
+            jnp.dot(x[:5], table.T, precision="highest") + bias[None], labels[:5]
         ).sum()
 
-    ours = jax.value_and_grad(lambda *a: cross_entropy(*a, labels, dtype=dtype).sum(), (0, 1, 2))
+    compute = fe.Compute(dtype, platform)
+    ours = jax.value_and_grad(lambda *a: cross_entropy(*a, labels, dtype=compute).sum(), (0, 1, 2))
     chex.assert_trees_all_close(
         jax.jit(ours)(*inputs), jax.value_and_grad(reference, (0, 1, 2))(*inputs), atol=tolerance
     )
@@ -143,19 +145,23 @@ def test_the_loss_is_float32_and_survives_large_logits():
     assert loss(
         jnp.ones((1, 1)), jnp.array([[1024.0], [0]]), jnp.array([-30.0, 0])
     ) == pytest.approx(994, abs=0.01)
+    assert loss(
+        jnp.ones((1, 1)), jnp.array([[110.0], [0]]), jnp.array([0, 110.0])
+    ) == pytest.approx(np.log(2), abs=1e-4)
 
 
 def test_a_sampled_softmax_keeps_every_label_and_an_unbiased_denominator():
     rng = np.random.default_rng(0)
     x, table, bias = (rng.normal(size=s).astype("float32") for s in ((1, 6, 4), (500, 4), (500,)))
     readout, labels = (
-        Readout(x, jnp.asarray(table), jnp.asarray(bias)),
+        Readout(x, jnp.asarray(table[None]), jnp.asarray(bias[None])),
         np.array([[7, 7, 0, 499, 3, 7]]),
     )
 
     def sampled(key):
         narrow, renumbered = sample_classes(readout, labels, 40, key)
-        return narrow.x @ narrow.table.T + narrow.bias[None, None], renumbered
+        products = jnp.dot(narrow.x, narrow.table[0].T, precision="highest")
+        return products + narrow.bias[None], renumbered
 
     logits, renumbered = jax.jit(jax.vmap(sampled))(jax.random.split(jax.random.key(0), 2000))
     exact = (x @ table.T + bias)[0]

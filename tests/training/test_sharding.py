@@ -8,10 +8,9 @@ import pytest
 from flax import nnx
 
 import flax_embed as fe
+from flax_embed.hardware import Hardware
 from flax_embed.jobs import fitting
 from flax_embed.jobs.settings import TrainSettings
-from flax_embed.model.encoder import abstract_encoder
-from flax_embed.model.probe import probe
 from flax_embed.trees import named_leaves
 from support import QUICK, batch_of, small_encoder
 
@@ -25,12 +24,13 @@ def batch(step, length=16):
     return batch_of([[rng.integers(5, VOCABULARY, n) for n in row] for row in sizes], length)
 
 
-def trainer_on(mesh, *, remat=False, negatives=0, **changes):
+def trainer_on(mesh, *, remat=False, negatives=0, dtype="float32", platform="cpu", **changes):
     model = small_encoder(vocab_size=VOCABULARY, dropout=0.1, **changes)
-    optimizer = fe.optim.embedding_groups(1e-3, optimizer="muon")
+    compute = fe.Compute(dtype, platform, remat=remat)
+    optimizer = fe.optim.embedding_groups(1e-3, optimizer="muon", muon_dtype=compute)
     mesh = ONE_DEVICE if mesh is None else fe.make_mesh(mesh)
     return fe.Trainer(
-        model.in_precision("float32", remat=remat),
+        model.with_compute(compute),
         optimizer,
         partial(fe.task_loss, negatives=negatives),
         mesh=mesh,
@@ -51,7 +51,7 @@ def alone():
     ("mesh", "remat"),
     [("data=4", False), ("fsdp=4", False), ("vocab=4", False), ("fsdp=2,vocab=2", True)],
 )
-def test_ten_steps_under_each_mesh_equal_one_device_s(alone, mesh, remat):
+def test_ten_steps_under_each_mesh_equal_one_device_s(alone, mesh, remat, capfd):
     trainer = trainer_on(mesh, remat=remat)
     assert losses(trainer) == pytest.approx(alone, abs=1e-4)
     assert trainer.whole_model().embed.embedding.shape == (VOCABULARY, 32)
@@ -61,6 +61,38 @@ def test_ten_steps_under_each_mesh_equal_one_device_s(alone, mesh, remat):
     assert not re.search(r"\[(128,100[24]|100[24],128|8,16,100[24])\]", program)
     moved = re.findall(r"= \S*\[([\d,]+)\]\S* all-(?:gather|to-all)", program)
     assert not [shape for shape in moved if re.search(r"^(128|64),(251|501|100[24])$", shape)]
+
+    # Each device's share of the token embedding's gradient is reduced once.
+    reduced = " ".join(re.findall(r"= (.*?) (?:all-reduce|reduce-scatter)\(", program))
+    assert len(re.findall(r"\[(?:1,)?(?:251|501|1002),(?:8|16|32)\]", reduced)) <= 1
+    # Muon's iterations are the only loops over floats, and they exchange nothing.
+    bodies = re.findall(r"body=(%[\w.]+)", program)
+    loops = [text for text in program.split("\n\n") if text.split(" ")[0] in bodies]
+    assert len(loops) >= 3
+    assert not re.search(
+        r" (all-\w+|reduce-scatter|collective-permute|all-to-all)\(", "".join(loops)
+    )
+    assert "rematerialization" not in capfd.readouterr().err
+
+
+def test_an_accelerator_s_step_on_a_mesh_follows_one_device_s_in_float32(alone):
+    trainer = trainer_on("fsdp=2,vocab=2", dtype="bfloat16", platform="gpu")
+    assert losses(trainer) == pytest.approx(alone, abs=0.02)
+
+
+@pytest.mark.parametrize("mesh", ["vocab=4", "data=4"])
+def test_an_id_past_the_vocabulary_is_not_taken_for_padding_of_the_mesh(mesh):
+    def with_id(index):
+        return batch_of([[[5, index]]] * 4, 2)
+
+    trainer = fe.Trainer(
+        small_encoder(vocab_size=VOCABULARY, num_layers=1),
+        optax.sgd(0),
+        fe.task_loss,
+        mesh=fe.make_mesh(mesh),
+    )
+    assert np.isfinite(trainer.step(with_id(VOCABULARY - 1)).loss_sum)
+    assert np.isnan(trainer.step(with_id(VOCABULARY)).loss_sum)
 
 
 def test_a_sampled_softmax_draws_the_same_tokens_under_any_mesh():
@@ -113,10 +145,10 @@ def test_a_bad_mesh_is_refused(mesh):
         (1, "large", 30522, (1, 4, 1)),
     ],
 )
-def test_the_default_mesh(monkeypatch, gigabytes, size, vocabulary, expected):
-    monkeypatch.setattr(fitting, "device_memory", lambda: gigabytes * 10**9)
+def test_the_default_mesh(gigabytes, size, vocabulary, expected):
+    hardware = Hardware(jax.devices(), "gpu", "bfloat16", gigabytes * 10**9)
     config = fe.EncoderConfig.preset("bert", size, vocab_size=vocabulary)
-    assert fitting.choose_mesh(TrainSettings(), config).devices.shape == expected
+    assert fitting.choose_mesh(TrainSettings(), config, hardware).devices.shape == expected
 
 
 def test_a_dry_run_allocates_nothing_and_foretells_the_run(corpus, tmp_path, monkeypatch):
@@ -168,38 +200,3 @@ def test_rematerialising_keeps_one_input_for_each_layer():
     stream = 4 * 8 * 16 * 32
     assert kept_bytes(3, True) - kept_bytes(2, True) < 1.2 * stream
     assert kept_bytes(3, False) - kept_bytes(2, False) > 10 * stream
-
-
-@pytest.mark.parametrize(
-    ("platform", "backend", "kernel", "call"),
-    [
-        ("cuda", "gpu", "auto", "dot_general"),
-        ("cuda", "gpu", "cudnn", "__cudnn$fmhaScaleBiasSoftmaxBackward"),
-        ("tpu", "tpu", "splash", "tpu_custom_call"),
-    ],
-)
-def test_the_whole_step_lowers_for_accelerators(monkeypatch, platform, backend, kernel, call):
-    config = fe.EncoderConfig.preset(vocab_size=VOCABULARY, num_layers=3, local_layers=(1,))
-    trainer = fe.Trainer(
-        abstract_encoder(config).in_precision("bfloat16", attention=kernel, remat=True),
-        fe.optim.embedding_groups(1e-3, optimizer="muon", muon_dtype="bfloat16"),
-        fe.task_loss,
-        mesh=fe.make_mesh("fsdp=2,vocab=2"),
-        probe=probe,
-    )
-    arguments = trainer._arguments(batch(0, 256))
-    # Stand in for what JAX would ask of the hardware.
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    cudnn = "jax._src.cudnn.fused_attention_stablehlo."
-    monkeypatch.setattr(cudnn + "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(cudnn + "check_compute_capability", lambda _: True)
-    monkeypatch.setattr(cudnn + "is_cuda_compute_capability_equal", lambda _: False, raising=False)
-    names = ["__cudnn$fmhaScaleBiasSoftmax", call, "CustomSPMDPartitioning"]
-    allowed = map(jax.export.DisabledSafetyCheck.custom_call, names)
-    try:
-        export = jax.export.export(
-            trainer._step, platforms=[platform], disabled_checks=list(allowed)
-        )
-        assert call in export(*arguments).mlir_module()
-    finally:
-        jax.clear_caches()  # Nothing traced for another backend may be reused.

@@ -77,12 +77,12 @@ def take_entries(table: Float[Array, "entries *rest"], ids: Int[Array, "*batch"]
 
 def gathered(weight: Array) -> Array:
     """Gives every device all of `weight`, so that they need not exchange activations."""
-    return weight if _fsdp_mesh() is None else _gathered(weight)
+    return weight if split_mesh() is None else _gathered(weight)
 
 
 def scattered(weight: Array) -> Array:
     """Splits a weight, or its gradient, as it is stored."""
-    if (mesh := _fsdp_mesh()) is None:
+    if (mesh := split_mesh()) is None:
         return weight
     return jax.lax.with_sharding_constraint(weight, _stored("", weight, mesh))
 
@@ -96,14 +96,9 @@ def _gathered(weight: Array) -> Array:
 _gathered.defvjp(lambda weight: (_gathered(weight), None), lambda _, total: (scattered(total),))
 
 
-def _fsdp_mesh() -> AbstractMesh | None:
-    mesh = split_mesh()
-    return mesh if mesh is not None and mesh.shape["fsdp"] > 1 else None
-
-
 def by_matrices(function: Callable[[Array], Array], stack: Float[Array, "stack a b"]) -> Array:
     """Runs `function` on whole matrices, dealt out among the devices that share their weights."""
-    if (mesh := _fsdp_mesh()) is None:
+    if (mesh := split_mesh()) is None:
         return function(stack)
     stored = _stored("", jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype), mesh)
     stored = PartitionSpec(None, *stored)

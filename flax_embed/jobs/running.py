@@ -107,6 +107,7 @@ def make_trainer(
         seed=settings.seed,
         mesh=mesh,
         probe=probe,
+        platform=compute.platform,
     )
 
 

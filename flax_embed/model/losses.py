@@ -37,8 +37,10 @@ def _log_partition_forward(
 ) -> tuple[Array, tuple[Array, ...]]:
     table = constrain(table.astype(compute.dtype), "vocabulary")
     products = dot(x.astype(compute.dtype), table, compute, transpose_right=True)
-    logits = constrain(products, None, "vocabulary") + bias[None]
-    shift = logits.max(1)
+    products = constrain(products, None, "vocabulary")
+    logits = products + bias[None]
+    # A CPU would write the logits out to take their maximum, so there a bound stands in.
+    shift = products.max(1) + bias.max() if compute.on_cpu else logits.max(1)
     if _sums_in_pieces(len(table), compute):
         pieces = logits.reshape(len(x), -1, _SUM_LENGTH)
         odds = jnp.exp(pieces - shift[:, None, None]).astype(compute.dtype)

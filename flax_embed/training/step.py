@@ -54,11 +54,11 @@ def train_step(
     graphdef: nnx.GraphDef,
     objective: Objective,
     optimizer: optax.GradientTransformation,
+    platform: str,
 ) -> tuple[TrainState, StepMetrics]:
     """Makes one update, scaled by `rate`. A step that is not finite changes nothing.
 
-    It has no conditional, since on a GPU the host would have to wait for the condition. Of the
-    monitors it takes only the gradients', which share the clipping norm's pass.
+    Of the monitors it takes only the gradients', which share the clipping norm's pass.
     """
 
     def loss_fn(params: nnx.State, inputs: tuple[PyTree, PRNGKeyArray]) -> tuple[Array, Array]:
@@ -72,11 +72,16 @@ def train_step(
     sums, gradient = mean_gradient(loss_fn, state.params, (micro_batches, keys))
     # Waiting for the loss also spares a copy: nothing reads the old weights once it is known.
     norm = jnp.where(jnp.isfinite(sums[0]), jnp.sqrt(squared_norm(gradient)), jnp.nan)
-    updates, moments = optimizer.update(gradient, state.optimizer, state.params)
-    params = optax.apply_updates(state.params, optax.tree.scale(rate, updates))
-    params, moments = optax.tree.where(
-        jnp.isfinite(norm), (params, moments), (state.params, state.optimizer)
-    )
+
+    def update() -> tuple[nnx.State, optax.OptState]:
+        updates, moments = optimizer.update(gradient, state.optimizer, state.params)
+        return optax.apply_updates(state.params, optax.tree.scale(rate, updates)), moments
+
+    unchanged = state.params, state.optimizer
+    if platform == "cpu":  # There, a choice between arrays would copy the optimiser's state.
+        params, moments = jax.lax.cond(jnp.isfinite(norm), update, lambda: unchanged)
+    else:  # On a GPU, the host would have to wait for a condition.
+        params, moments = optax.tree.where(jnp.isfinite(norm), update(), unchanged)
     metrics = StepMetrics(*sums, norm, monitors.table_gradients(gradient))
     return TrainState(params, state.frozen, moments, state.step + 1), metrics
 

@@ -41,6 +41,7 @@ class Trainer:
       seed: Of dropout.
       mesh: From `make_mesh`. By default every device holds all of the state.
       probe: See `Probe`. Its results join the monitors.
+      platform: Whose form of the step to take, as in `Compute`; by default the mesh's.
     """
 
     def __init__(
@@ -53,9 +54,11 @@ class Trainer:
         seed: int = 0,
         mesh: Mesh | None = None,
         probe: Probe | None = None,
+        platform: str | None = None,
     ) -> None:
         self.mesh = make_mesh() if mesh is None else with_all_axes(mesh)
         self.micro_batches = micro_batches
+        device = self.mesh.devices.flat[0]
         self._graphdef = nnx.graphdef(model)
         weights = nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
         start = jax.jit(partial(initial_state, optimizer=optimizer))
@@ -74,13 +77,14 @@ class Trainer:
                     graphdef=self._graphdef,
                     objective=objective,
                     optimizer=optimizer,
+                    platform=platform or device.platform,
                 )
 
         self._step = jax.jit(
             step,
             donate_argnums=0,
             out_shardings=(layout, everywhere),
-            compiler_options=compiler_options(self.mesh.devices.flat[0]),
+            compiler_options=compiler_options(device),
         )
         self._sample = jax.jit(monitors.sample_rows, out_shardings=everywhere)
         self._observe = jax.jit(

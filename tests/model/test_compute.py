@@ -123,6 +123,7 @@ def lowered(compute, length, **changes):
         fe.optim.embedding_groups(1e-3, optimizer="muon", muon_dtype=compute),
         fe.task_loss,
         mesh=fe.make_mesh("fsdp=2,vocab=2"),
+        platform=compute.platform,
     )
     traced = trainer.trace(batch_of([[[5] * 9]] * 4, length))
     platform = "cuda" if compute.platform == "gpu" else compute.platform

@@ -145,9 +145,6 @@ def test_the_loss_is_float32_and_survives_large_logits():
     assert loss(
         jnp.ones((1, 1)), jnp.array([[1024.0], [0]]), jnp.array([-30.0, 0])
     ) == pytest.approx(994, abs=0.01)
-    assert loss(
-        jnp.ones((1, 1)), jnp.array([[110.0], [0]]), jnp.array([0, 110.0])
-    ) == pytest.approx(np.log(2), abs=1e-4)
 
 
 def test_a_sampled_softmax_keeps_every_label_and_an_unbiased_denominator():

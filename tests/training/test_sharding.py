@@ -34,6 +34,7 @@ def trainer_on(mesh, *, remat=False, negatives=0, dtype="float32", platform="cpu
         optimizer,
         partial(fe.task_loss, negatives=negatives),
         mesh=mesh,
+        platform=platform,
     )
 
 

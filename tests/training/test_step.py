@@ -136,6 +136,20 @@ def test_gradients_that_are_not_finite_are_skipped_and_then_stop_the_run(tmp_pat
     assert trainer.model.weight[...] == (-1 if bad_steps == 3 else -4)
 
 
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("gradient", [np.nan, np.inf])
+def test_a_step_that_is_not_finite_leaves_the_optimiser_as_it_was(platform, gradient):
+    trainer = fe.Trainer(Scalar(), optax.adam(1), linear_loss, mesh=mesh_of(1), platform=platform)
+    trainer.step(scalar_batch([[2]], [[1]]))
+    before = jax.tree.map(np.array, trainer.state[:3])
+    trainer.step(scalar_batch([[gradient]], [[1]]))
+    chex.assert_trees_all_equal(trainer.state[:3], before)
+    assert (trainer.state.step, float(trainer.model.weight[...])) == (
+        2,
+        pytest.approx(-1, abs=1e-4),
+    )
+
+
 def test_the_best_step_outlives_later_ones_and_is_restored(tmp_path):
     trainer = fe.Trainer(Scalar(), optax.sgd(1), linear_loss, mesh=mesh_of(1))
     plan = Plan(

@@ -89,3 +89,12 @@ def test_a_step_s_price():
     ]
     with pytest.raises(ValueError, match="host has to wait"):
         list(script["kernels"](script["parse"](HLO.replace("known_", "un"))))
+
+
+def test_a_gpu_check_that_runs_out_of_time_keeps_what_it_wrote(tmp_path):
+    run = runpy.run_path(ROOT / "scripts/gpu_checks.py")["run"]
+    run.__globals__["PART_SECONDS"] = 2
+    log = tmp_path / "part.log"
+    assert run(["-c", "import time; print('so far'); time.sleep(60)"], log) == "out of time"
+    assert log.read_text() == "so far\n"
+    assert [run(["-c", f"exit({status})"], log) for status in (0, 1)] == ["passed", "failed"]

@@ -55,9 +55,8 @@ def attend(
     queries = Places(*(take_targets(x, targets) for x in keys))
     kernel = rule.compute.attention if dropout_key is None else "plain"
     if kernel == "splash" and targets is None:
-        return by_rows(partial(fused.splash_attention, rule=rule))(
-            query, key, value, (queries, keys)
-        )
+        splash = by_rows(partial(fused.splash_attention, rule=rule))
+        return splash(query, key, value, (queries, keys))
     if rule.compute.platform == "gpu":
         run = _on_gpu(rule, length, heads, cudnn=kernel == "cudnn", whole=targets is None)
         return run(query, key, value, (queries, keys), dropout_key)
@@ -142,9 +141,8 @@ class Attention(nnx.Module):
         if config.positions == "rope":
             query = self._rotate(query, take_targets(rows.positions, targets))
             key = self._rotate(key, rows.positions)
-        rule = Rule(
-            self.compute, self.window, config.positions == "alibi", config.attention_dropout
-        )
+        alibi = config.positions == "alibi"
+        rule = Rule(self.compute, self.window, alibi, config.attention_dropout)
         mixed = attend(
             query,
             key,

@@ -80,7 +80,10 @@ def cross_entropy(
     """
     compute = Compute.of(dtype)
     x, flat = x.reshape(-1, x.shape[-1]), labels.ravel().clip(0)
-    rounded = [y.astype(compute.dtype).astype(jnp.float32) for y in (x, take_entries(table, flat))]
+    # The label's logit is rounded as the others are. A GPU's compiler would drop a pair of casts.
+    bits = jnp.finfo(compute.dtype)
+    factors = x, take_entries(table, flat)
+    rounded = [jax.lax.reduce_precision(y, bits.nexp, bits.nmant) for y in factors]
     logit = jnp.multiply(*rounded).sum(1) + take_entries(bias, flat)
     if _sums_in_pieces(len(table), compute):
         extra = (0, -len(table) % _SUM_LENGTH)

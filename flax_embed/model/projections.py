@@ -32,9 +32,8 @@ class Linear(nnx.Linear):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:  # type: ignore[override]
         kernel = gathered(self.kernel[...].astype(self.compute.activation_dtype))
         y = matmul(x, kernel, self.compute, wide=self.wide)
-        return _add_bias(as_matrix(y), None if self.bias is None else self.bias[...]).reshape(
-            y.shape
-        )
+        bias = None if self.bias is None else self.bias[...]
+        return _add_bias(as_matrix(y), bias).reshape(y.shape)
 
 
 def input_projection(*sizes: int, **options: Any) -> Linear:

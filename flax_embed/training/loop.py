@@ -196,7 +196,9 @@ def fit(
             for step, rows in enumerate(batches, start + 1):
                 evaluating = step % plan.eval_every == 0 or step == plan.steps
                 monitored = evaluating or step % plan.log_every == 0
-                meter.add(trainer.step(rows, rates[step - 1], monitor=monitored), rows)
+                # The first step compiles the monitors too, before the meter's clock starts.
+                monitor = monitored or step == start + 1
+                meter.add(trainer.step(rows, rates[step - 1], monitor=monitor), rows)
                 # Processes must agree, so where there are several they ask only at logging steps.
                 stopping = overdue = False
                 if monitored or jax.process_count() == 1:

@@ -1,8 +1,9 @@
 """Helpers for long streams of work."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -27,12 +28,15 @@ def chunked(items: Iterable[T], size: Callable[[T], int], budget: int) -> Iterat
 
 
 def prefetched(function: Callable[[T], U], items: Iterable[T], *, ahead: int = 2) -> Iterator[U]:
-    """Like `map`, but threads work up to `ahead` items in advance."""
+    """Like `map`, but threads work up to `ahead` items in advance. One item starts no thread."""
+    remaining = iter(items)
+    first = [function(item) for item in itertools.islice(remaining, 1)]
     with ThreadPoolExecutor(ahead) as pool:
-        pending: deque[Future[U]] = deque()
-        for item in items:
+        pending = deque(pool.submit(function, item) for item in itertools.islice(remaining, ahead))
+        yield from first
+        first.clear()
+        for item in remaining:
             pending.append(pool.submit(function, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
+            yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -69,12 +69,13 @@ class EncoderLayer(nnx.Module):
 
         if self.gate is None:
             attended = drop(self.attention(Normed(x), rows, targets, rngs))
-            x = normalize(add(take_targets(x, targets), attended), self.attention_norm, compute)
+            x = add(attended, take_targets(x, targets), compute)
+            x = normalize(x, self.attention_norm, compute)
             hidden = activate(self.up(x)).astype(compute.activation_dtype)
-            return normalize(add(x, drop(self.down(hidden))), self.mlp_norm, compute)
+            return normalize(add(drop(self.down(hidden)), x, compute), self.mlp_norm, compute)
         x, inputs = branch(x, self.attention_norm, compute)
-        x = add(take_targets(x, targets), self.attention(inputs, rows, targets, rngs))
+        x = add(self.attention(inputs, rows, targets, rngs), take_targets(x, targets), compute)
         x, inputs = branch(x, self.mlp_norm, compute)
         up, gate = project(inputs, (self.up, self.gate), compute, apart=False)
         hidden = drop(activate(up) * gate.astype(jnp.float32)).astype(compute.activation_dtype)
-        return add(x, self.down(hidden))
+        return add(self.down(hidden), x, compute)

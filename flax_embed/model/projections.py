@@ -33,6 +33,8 @@ class Linear(nnx.Linear):
         kernel = gathered(self.kernel[...].astype(self.compute.activation_dtype))
         y = matmul(x, kernel, self.compute, wide=self.wide)
         bias = None if self.bias is None else self.bias[...]
+        if self.compute.on_cpu:
+            return _add_bias(y, bias)
         return _add_bias(as_matrix(y), bias).reshape(y.shape)
 
 

@@ -49,9 +49,11 @@ def as_matrix(x: Float[Array, "*batch features"]) -> Float[Array, "tokens featur
     return x.reshape(-1, x.shape[-1])
 
 
-def add(stream: Float[Array, "*shape"], change: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """Returns `stream + change`, which on a GPU the product that gives `change` computes."""
-    return (as_matrix(stream) + as_matrix(change)).reshape(stream.shape)
+def add(product: Float[Array, "*shape"], term: Float[Array, "*shape"], compute: Compute) -> Array:
+    """Returns `product + term`, which on a GPU the matrix product's own kernel computes."""
+    if compute.on_cpu:  # There the reshaping would only slow the sum.
+        return product + term
+    return (as_matrix(product) + as_matrix(term)).reshape(product.shape)
 
 
 def _branch_forward(epsilon: float, compute: Compute, stream: Array) -> tuple[Any, Array]:

@@ -132,6 +132,19 @@ def by_rows(function: Callable[..., Array]) -> Callable[..., Array]:
     return split
 
 
+def stays_on_one_device(rows: int) -> bool:
+    """Whether `by_rows` is sure to leave the compiler nothing to split.
+
+    In a caller's own `jit` on several devices, nothing tells how the arrays will be laid out.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return jax.device_count() == 1
+    if split_mesh() is not None:
+        return rows % mesh.size == 0
+    return mesh.size == 1 or mesh.manual_axes == mesh.axis_names
+
+
 def state_layout(mesh: Mesh, tree: PyTree) -> PyTree:
     """Returns the sharding of each parameter, or piece of optimiser state, in `tree`.
 

@@ -19,7 +19,7 @@ from flax_embed.model.residual import Normed
 from flax_embed.model.scores import Places, Rule
 from flax_embed.model.tiled import tiled_attention
 from flax_embed.positions import rope
-from flax_embed.sharding import by_rows
+from flax_embed.sharding import by_rows, stays_on_one_device
 
 # Past this many entries a query, cuDNN's dense mask takes more memory than tiles of scores do.
 _LONGEST_MASK = 16_384
@@ -54,7 +54,8 @@ def attend(
     keys = Places(columns, rows.documents, rows.positions)
     queries = Places(*(take_targets(x, targets) for x in keys))
     kernel = rule.compute.attention if dropout_key is None else "plain"
-    if kernel == "splash" and targets is None:
+    # XLA can split cuDNN's kernel among devices, but not Splash.
+    if kernel == "splash" and targets is None and stays_on_one_device(len(key)):
         splash = by_rows(partial(fused.splash_attention, rule=rule))
         return splash(query, key, value, (queries, keys))
     if rule.compute.platform == "gpu":

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AxisType, Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
@@ -118,8 +119,9 @@ def kernel_fault(rule: Rule, head_features: int) -> str | None:
         output, pull = jax.vjp(both_layers, *arrays[:3])
         return [output, *pull(jnp.concatenate([arrays[3], arrays[3, :, ::7]], axis=1))]
 
+    one_device = Mesh(jax.local_devices()[:1], ("trial",), (AxisType.Auto,))
     # A model may be built inside `jit` or on a mesh, and the trial is part of neither.
-    with jax.core.eval_context(), jax.set_mesh(None):
+    with jax.core.eval_context(), jax.set_mesh(one_device):
         try:
             got = jax.device_get(results(rule, arrays))
         except Exception as error:  # JAX, XLA, cuDNN and Mosaic each raise their own kinds.

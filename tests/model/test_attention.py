@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, Mesh, PartitionSpec
 
 import flax_embed as fe
 from flax_embed.model import attention, tiled
@@ -107,11 +108,30 @@ def test_memory_is_linear_in_the_length(rule):
 def test_splash_in_interpret_mode(window, length):
     rows, arrays = inputs([[100, 130], [length]], length, 64)
     rule = Rule(fe.Compute(platform="cpu", attention="splash"), window)
-    chex.assert_trees_all_close(
-        with_gradients(lambda *x: attend(*x, rows, None, rule=rule), arrays),
-        with_gradients(lambda *x: dense(*x, rows, rule), arrays),
-        atol=1e-4,
-    )
+
+    def fused(*x):
+        return attend(*x, rows, None, rule=rule)
+
+    with jax.set_mesh(Mesh(jax.devices()[:1], ("one",), (AxisType.Auto,))):
+        assert "pallas_call" in str(jax.make_jaxpr(fused)(*arrays))
+        got = with_gradients(fused, arrays)
+    expected = with_gradients(lambda *x: dense(*x, rows, rule), arrays)
+    chex.assert_trees_all_close(*jax.device_get((got, expected)), atol=1e-4)
+
+
+@pytest.mark.devices
+def test_splash_is_left_out_where_the_compiler_might_have_to_split_it():
+    rows, arrays = inputs([[128]] * 4, 128, 64)
+    rule = Rule(fe.Compute("bfloat16", "tpu", "splash"))
+
+    def own(arrays, rows):
+        return attend(*arrays, rows, None, rule=rule)
+
+    mesh = Mesh(jax.devices(), ("mine",), (AxisType.Auto,))
+    split = PartitionSpec("mine")
+    by_hand = jax.shard_map(own, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+    assert "pallas_call" in str(jax.make_jaxpr(by_hand)(arrays, rows))
+    assert "pallas_call" not in str(jax.make_jaxpr(own)(arrays, rows))
 
 
 CUDNN_CASES = pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Which attention kernel a model gets, and the trial that a fused one must pass."""
 
+from unittest import mock
+
 import jax
 import pytest
 from flax import nnx
 
 import flax_embed as fe
-from flax_embed.model import kernels
+from flax_embed.model import fused, kernels
 from flax_embed.model.kernels import choose_compute
 from flax_embed.model.scores import Rule
 from support import ON_CPU
@@ -106,4 +108,7 @@ def test_a_fault_on_another_host_counts_here(caplog):
 
 @ON_CPU
 def test_splash_passes_the_trial_in_interpret_mode():
-    assert kernels.kernel_fault(Rule(fe.Compute("bfloat16", "cpu", "splash"), 64), 64) is None
+    rule = Rule(fe.Compute("bfloat16", "cpu", "splash"), 64)
+    with mock.patch.object(fused, "splash_attention", wraps=fused.splash_attention) as splash:
+        assert kernels.kernel_fault(rule, 64) is None
+    splash.assert_called_once()

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from flax_embed.optim.matching import Match, select
-from flax_embed.trees import named_leaves
+from flax_embed.trees import named_leaves, squared_norm
 
 Monitors = dict[str, Array]
 
@@ -27,7 +27,7 @@ def gradient(values: Float[Array, "rows features"]) -> Monitors:
     5.0
     """
     values = values.astype(jnp.float32)
-    square, mean = jnp.square(values).sum(), values.mean()
+    square, mean = squared_norm(values), values.mean()  # A step's clipping has the same sums.
     spread = jnp.sqrt(jnp.maximum(square / values.size - jnp.square(mean), 0))
     return {"gradient_norm": jnp.sqrt(square), "gradient_mean": mean, "gradient_std": spread}
 

@@ -1,5 +1,7 @@
 """Flax's standard layers, over the faster and more exact functions of `ops`."""
 
+from typing import Any
+
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -11,8 +13,12 @@ class LayerNorm(nnx.LayerNorm):
     """`nnx.LayerNorm` over the last axis, computed and returned in float32."""
 
     def __call__(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:  # type: ignore[override]
-        scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
-        return ops.layer_norm(x, scale, bias, epsilon=self.epsilon)
+        return ops.layer_norm(x, *self.weights(), epsilon=self.epsilon)
+
+    def weights(self) -> tuple[Any, Any]:
+        """Returns the scale and the shift, each None if there is none."""
+        scale, shift = (None if p is None else p[...] for p in (self.scale, self.bias))
+        return scale, shift
 
 
 class Dropout(nnx.Dropout):

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 from flax_embed import init
 from flax_embed.compute import Compute
 from flax_embed.matmul import dot, matmul, transposed_dot
-from flax_embed.model.residual import Normed, as_matrix
+from flax_embed.model.residual import Normed, add, as_matrix
 from flax_embed.sharding import gathered, scattered
 
 
@@ -32,10 +32,7 @@ class Linear(nnx.Linear):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:  # type: ignore[override]
         kernel = gathered(self.kernel[...].astype(self.compute.activation_dtype))
         y = matmul(x, kernel, self.compute, wide=self.wide)
-        bias = None if self.bias is None else self.bias[...]
-        if self.compute.on_cpu:
-            return _add_bias(y, bias)
-        return _add_bias(as_matrix(y), bias).reshape(y.shape)
+        return _add_bias(y, None if self.bias is None else self.bias[...], self.compute)
 
 
 def input_projection(*sizes: int, **options: Any) -> Linear:
@@ -43,9 +40,9 @@ def input_projection(*sizes: int, **options: Any) -> Linear:
     return Linear(*sizes, kernel_init=init.normal(sizes[0] ** -0.5), **options)
 
 
-def _add_bias(y: Array, bias: Array | None) -> Array:
+def _add_bias(y: Array, bias: Array | None, compute: Compute) -> Array:
     # Rounding after the broadcast has the bias's gradient summed in float32.
-    return y if bias is None else y + jnp.broadcast_to(bias, y.shape).astype(y.dtype)
+    return y if bias is None else add(y, jnp.broadcast_to(bias, y.shape).astype(y.dtype), compute)
 
 
 def project(
@@ -82,7 +79,8 @@ def _joint_forward(
     """Takes a product for each output, since splitting a joint one would cost a pass."""
     x = x.astype(compute.dtype)
     products = [dot(x, kernel, compute, result=compute.dtype) for kernel in kernels]
-    return list(map(_add_bias, products, biases)), (x, kernels, biases)
+    outputs = [_add_bias(y, bias, compute) for y, bias in zip(products, biases, strict=True)]
+    return outputs, (x, kernels, biases)
 
 
 def _joint_backward(

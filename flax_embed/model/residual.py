@@ -41,7 +41,7 @@ def branch(
     if not compute.narrow:
         return stream, Normed(norm(stream))
     stream, x = (y.reshape(stream.shape) for y in _branch(norm.epsilon, compute, as_matrix(stream)))
-    return stream, Normed(x, *_weights(norm))
+    return stream, Normed(x, *norm.weights())
 
 
 def as_matrix(x: Float[Array, "*batch features"]) -> Float[Array, "tokens features"]:
@@ -84,9 +84,8 @@ def normalize(
     """Returns `norm(stream)`, as the residual stream of a post-norm layer."""
     if not compute.narrow:
         return norm(stream)
-    return _normalize(norm.epsilon, compute, as_matrix(stream), *_weights(norm)).reshape(
-        stream.shape
-    )
+    normalized = _normalize(norm.epsilon, compute, as_matrix(stream), *norm.weights())
+    return normalized.reshape(stream.shape)
 
 
 def _normalize_forward(
@@ -114,7 +113,3 @@ def _normalize(
 
 
 _normalize.defvjp(_normalize_forward, _normalize_backward)
-
-
-def _weights(norm: LayerNorm) -> list[Any]:
-    return [None if weight is None else weight[...] for weight in (norm.scale, norm.bias)]

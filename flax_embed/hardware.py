@@ -9,8 +9,8 @@ import jax
 
 from flax_embed.allocation import host_memory
 from flax_embed.allocator import keep_freed_memory
+from flax_embed.caches import cache_folder
 from flax_embed.options import Precision
-from flax_embed.storage import cache_folder
 
 # cuBLAS adds a bias or the residual stream as it multiplies, which XLA's own products cannot. And
 # products that XLA merged would need a pass to split them again.

@@ -1,18 +1,15 @@
-"""Where caches live, and how to write a file or folder whole or not at all.
+"""How to write a file or folder whole or not at all.
 
 A file is written under a scratch name and renamed. A mounted bucket cannot rename folders, so a
 folder is written as a draft with a name of its own, and counts once its commit file is there.
 """
 
-import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import platformdirs
 
 from flax_embed import scratch
 from flax_embed.errors import InputError
@@ -82,7 +79,7 @@ def move_files(source: Path, target: Path, *, skip: Container[str] = ()) -> None
 
 
 @contextmanager
-def _draft(path: Path, commit_file: str) -> Iterator[Path]:
+def drafting(path: Path, commit_file: str) -> Iterator[Path]:
     """Yields a new folder named after `path`, which stays only if it gets its commit file."""
     draft = path.with_name(f"{path.name}.{scratch.stamp()}")
     draft.mkdir()
@@ -93,13 +90,13 @@ def _draft(path: Path, commit_file: str) -> Iterator[Path]:
             scratch.remove(draft)
 
 
-def _committed(path: Path, commit_file: str) -> list[Path]:
+def committed_drafts(path: Path, commit_file: str) -> list[Path]:
     """Returns the whole drafts of `path`."""
     drafts = sorted(path.parent.glob(f"{path.name}*"))
     return [draft for draft in drafts if (draft / commit_file).exists() and not draft.is_symlink()]
 
 
-def _clear_drafts(folder: Path, pattern: str, commit_file: str) -> None:
+def clear_drafts(folder: Path, pattern: str, commit_file: str) -> None:
     """Deletes what killed writers left in `folder`, but for drafts that they had committed."""
     scratch.clear_scratch(folder)
     for draft in folder.glob(f"{pattern}.{scratch.STAMP_PATTERN}"):
@@ -107,41 +104,8 @@ def _clear_drafts(folder: Path, pattern: str, commit_file: str) -> None:
             scratch.remove(draft)
 
 
-def cache_folder(name: str) -> Path:
-    """Returns a folder under `$FLAX_EMBED_CACHE`, or under the user's cache folder."""
-    root = os.environ.get("FLAX_EMBED_CACHE") or platformdirs.user_cache_dir("flax_embed")
-    folder = local_path(root) / name
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def cache_entry(cache: str, key: str, commit_file: str, build: Callable[[Path], str]) -> Path:
-    """Returns the folder that a cache holds for `key`, building it if there is none.
-
-    Hosts that share no locks may build at the same time. None ever replaces a file, which another
-    may have mapped into memory: the later ones drop their drafts.
-
-    Args:
-      cache: The cache's name.
-      key: Everything that the entry depends on.
-      commit_file: The name of the file that is written last.
-      build: Writes any other files into a folder, and returns the text of `commit_file`.
-    """
-    entry = cache_folder(cache) / hashlib.sha256(key.encode()).hexdigest()[:32]
-    if whole := _committed(entry, commit_file):
-        return whole[0]
-    with scratch.lock(entry.with_suffix(LOCK)):
-        _clear_drafts(entry.parent, "*", commit_file)
-        if not _committed(entry, commit_file):
-            with _draft(entry, commit_file) as draft:
-                text = build(draft)
-                if not _committed(entry, commit_file):
-                    write_text(draft / commit_file, text)
-    return _committed(entry, commit_file)[0]
-
-
 @contextmanager
-def replacing_model(folder: Path) -> Iterator[Path]:
+def replacing_model(folder: Path, *, own_run: bool = False) -> Iterator[Path]:
     """Yields a draft folder, whose files replace the model in `folder`.
 
     Write config.json last, with `write_json`: that commits the draft, and whoever comes next,
@@ -149,15 +113,15 @@ def replacing_model(folder: Path) -> Iterator[Path]:
     """
     folder.mkdir(parents=True, exist_ok=True)
     finish_replacing(folder)
-    _clear_drafts(folder, _INCOMING, _CONFIG)
-    with _draft(folder / _INCOMING, _CONFIG) as draft:
+    clear_drafts(folder, _INCOMING, _CONFIG)
+    with drafting(folder / _INCOMING, _CONFIG) as draft:
         yield draft
     finish_replacing(folder)
 
 
 def finish_replacing(folder: Path) -> None:
     """Moves any committed draft of a model into place."""
-    for draft in _committed(folder / _INCOMING, _CONFIG):
+    for draft in committed_drafts(folder / _INCOMING, _CONFIG):
         with scratch.host_lock(folder / _INCOMING):
             _install(draft, folder)
 

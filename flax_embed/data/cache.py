@@ -8,9 +8,9 @@ from typing import Self
 
 import numpy as np
 
+from flax_embed.caches import cache_entry
 from flax_embed.data.randomness import random_bits
 from flax_embed.errors import InputError
-from flax_embed.storage import cache_entry
 from flax_embed.streams import chunked, prefetched
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizer import Tokenizer

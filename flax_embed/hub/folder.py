@@ -10,6 +10,7 @@ from flax import nnx
 
 from flax_embed.errors import InputError
 from flax_embed.hub import config_file, weights
+from flax_embed.hub.inputs import InputRules
 from flax_embed.hub.sentence import SentenceRules
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
@@ -36,6 +37,7 @@ class Stored(NamedTuple):
     sentence: SentenceRules | None
     pooler: weights.Tensors
     """BERT's pooler where no head uses it, kept for a later classifier and for saving."""
+    inputs: InputRules
 
 
 def read_folder(source: PathLike) -> Stored:
@@ -69,18 +71,19 @@ def read_unchecked(source: PathLike) -> tuple[Stored, dict[str, Any]]:
             config, weights.read_tensors(folder), own_type=own_type
         )
         sentence = SentenceRules.read(folder, config.max_length)
-        return Stored(encoder, Tokenizer.load(folder), sentence, pooler), settings
+        inputs = InputRules.from_json(settings.get("flax_embed", {}).get("inputs", {}))
+        return Stored(encoder, Tokenizer.load(folder), sentence, pooler, inputs), settings
     except InputError as error:
         raise InputError(f"Cannot load {source}. {error}") from None
 
 
-def write_folder(folder: Path, stored: Stored) -> None:
-    """Writes a model into a new or empty folder, over another model, or into its run's folder."""
+def write_folder(folder: Path, stored: Stored, *, own_run: bool = False) -> None:
+    """Writes a model into a new or empty folder, over another model, or into its `own_run`."""
     finish_replacing(local_path(folder))
     held = contents(folder)
     if held and not held & {weights.FILE, "run.toml"}:
         raise InputError(f"{folder} holds other files, such as {min(held)}. Choose a new folder.")
-    encoder, tokenizer, sentence, pooler = stored
+    encoder, tokenizer, sentence, pooler, inputs = stored
     arrays = {path: np.asarray(x) for path, x in named_leaves(nnx.state(encoder)).items()}
     config, arrays = _with_sinusoids_as_table(encoder.config, arrays)
     settings = config_file.to_json(config)
@@ -92,11 +95,13 @@ def write_folder(folder: Path, stored: Stored) -> None:
         "dtype": "float32",
         "flax_embed": {"format": config_file.FORMAT, "tokenizer": tokenizer.fingerprint},
     }
+    if rules := inputs.to_json():
+        settings["flax_embed"]["inputs"] = rules
     tensors = tensors | weights.to_tensors(config, arrays, own_type=own_type)
     segments = config.segments != "off" and config.num_segments > 1
-    with replacing_model(folder) as draft:
+    with replacing_model(folder, own_run=own_run) as draft:
         weights.write_tensors(draft, tensors)
-        tokenizer.save(draft, max_length=config.max_length, segments=segments)
+        tokenizer.save(draft, max_length=inputs.max_length or config.max_length, segments=segments)
         if sentence is not None:
             sentence.write(draft, config.features)
         write_json(draft / "config.json", settings)  # Last, since it commits the draft.

@@ -11,6 +11,7 @@ from flax_embed.data.examples import text_example
 from flax_embed.errors import InputError, check_choice
 from flax_embed.hardware import fastest_precision
 from flax_embed.hub.folder import Stored, read_folder, write_folder
+from flax_embed.hub.inputs import InputRules
 from flax_embed.hub.sentence import SentenceRules
 from flax_embed.inference import engine, predictions
 from flax_embed.inference.growing import with_new_rows
@@ -47,6 +48,7 @@ class Model:
       precision: Of the matrix products. None means float32, except in `encode`, which is bulk work
         and takes what is fastest on the device.
       window: A limit on the tokens read at once, below the encoder's own.
+      inputs: How a fine-tuned model's training data was read, which `predict` follows.
     """
 
     encoder: Encoder
@@ -55,6 +57,7 @@ class Model:
     pooler: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     precision: Precision | None = None
     window: int | None = None
+    inputs: InputRules = dataclasses.field(default_factory=InputRules)
 
     @property
     def config(self) -> EncoderConfig:
@@ -64,7 +67,7 @@ class Model:
     @property
     def max_length(self) -> int:
         """The most tokens that are read at once, special ones included."""
-        return self.window or self.config.max_length
+        return self.window or self.inputs.max_length or self.config.max_length
 
     def __repr__(self) -> str:
         config = self.config
@@ -72,7 +75,15 @@ class Model:
 
     def save(self, folder: PathLike) -> None:
         """Writes a Hugging Face model folder."""
-        write_folder(Path(folder), Stored(self.encoder, self.tokenizer, self.sentence, self.pooler))
+        write_folder(Path(folder), self.stored())
+
+    def stored(self) -> Stored:
+        """Returns what this model's folder holds."""
+        return Stored(self.encoder, self.tokenizer, self.sentence, self.pooler, self.inputs)
+
+    def forget_uses(self) -> None:
+        """Drops the rules that belong to the present weights, before they are trained further."""
+        self.sentence, self.inputs = None, InputRules()
 
     def for_task(self, *tasks: str) -> Encoder:
         """Returns the encoder in this model's precision, if its head is for one of `tasks`."""
@@ -214,18 +225,34 @@ class Model:
         reader = Reader(self.tokenizer, self.max_length, long)
         return predictions.fill(self.for_task("masked_lm"), reader, text, top, penalty)
 
-    def predict(self, texts: Iterable[Text], *, long: LongText = "windows") -> list[dict[str, Any]]:
+    def predict(
+        self, texts: Iterable[Text], *, long: LongText | None = None
+    ) -> list[dict[str, Any]]:
         """Returns a fine-tuned model's prediction for each text or pair.
 
         A classifier gives `label` and `probability`, and a regressor `value`. A tagger gives
-        `words` and `entities`, each with `start` and `end` offsets into the text.
+        `words` and `entities`, each with `start` and `end` offsets into the text. Long texts are
+        read as they were in training, unless `long` says otherwise.
         """
-        encoder = self.for_task("classification", "regression", "tagging")
-        reader = Reader(self.tokenizer, self.max_length, long)
-        predict = predictions.tag if self.config.task == "tagging" else predictions.label
-        results = list(predict(encoder, reader, texts))
+        reader = self.reader(long)
+        results = list(self.predictions(texts, reader))
         reader.report()
         return results
+
+    def reader(self, long: LongText | None = None) -> Reader:
+        """Returns the way in which this model's training data was read, and `predict`'s is."""
+        return Reader(self.tokenizer, self.max_length, long or self.inputs.long)
+
+    def predictions(self, texts: Iterable[Text], reader: Reader) -> Iterator[dict[str, Any]]:
+        """Yields `predict`'s results one by one."""
+        if self.config.task == "tagging":
+            return predictions.tag(self.for_task(), reader, texts)
+        return predictions.label(self.config, self.outputs(texts, reader))
+
+    def outputs(self, texts: Iterable[Text], reader: Reader) -> Iterator[np.ndarray]:
+        """Yields a classifier's logits or a regressor's values, a few thousand texts at a time."""
+        encoder = self.for_task("classification", "regression", "tagging")
+        return reader.per_text(encoder, engine.logits, texts)
 
 
 def load(
@@ -247,7 +274,7 @@ def load(
         check_choice("precision", precision, Precision)
     if extend is not None and max_length is None:
         raise InputError(f"`extend={extend!r}` needs the `max_length` to extend to.")
-    encoder, tokenizer, sentence, pooler = read_folder(source)
+    encoder, tokenizer, sentence, pooler, inputs = read_folder(source)
     if max_length is not None and max_length > encoder.config.max_length:
         if extend is None:
             raise InputError(
@@ -255,4 +282,4 @@ def load(
                 "Leave it unset to read long texts in windows, or stretch with `--extend`."
             )
         encoder = with_length(encoder, max_length, extend)
-    return Model(encoder, tokenizer, sentence, pooler, precision, max_length)
+    return Model(encoder, tokenizer, sentence, pooler, precision, max_length, inputs)

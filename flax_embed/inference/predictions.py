@@ -8,6 +8,7 @@ import numpy as np
 from flax_embed.errors import InputError, check_positive
 from flax_embed.inference import engine
 from flax_embed.inference.texts import Reader, Tokens
+from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
 from flax_embed.text.entities import entities
 from flax_embed.text.files import well_formed
@@ -50,11 +51,11 @@ def fill(
     ]
 
 
-def label(encoder: Encoder, reader: Reader, texts: Iterable[Text]) -> Iterator[dict[str, Any]]:
+def label(config: EncoderConfig, chunks: Iterable[np.ndarray]) -> Iterator[dict[str, Any]]:
     """Yields each text's class or number."""
-    labels = encoder.config.labels
-    for outputs in reader.per_text(encoder, engine.logits, texts):
-        if encoder.config.task == "regression":
+    labels = config.labels
+    for outputs in chunks:
+        if config.task == "regression":
             for row in outputs:
                 yield {"value": float(row[0]) if len(row) == 1 else row.tolist()}
         else:

@@ -15,6 +15,7 @@ from flax_embed.data.cache import TokenizedText, tokenize
 from flax_embed.data.masking import evaluation_examples, unigram_log_probabilities
 from flax_embed.errors import InputError
 from flax_embed.hardware import Hardware
+from flax_embed.hub.folder import write_folder
 from flax_embed.inference.comparing import fair_losses
 from flax_embed.inference.growing import with_matched_bias
 from flax_embed.inference.model import Model, load
@@ -89,7 +90,7 @@ def adapt(
             if folder.earlier.get("steps"):
                 raise InputError(f"{out} holds a trained run. Choose a new folder.")
             folder.record(chosen, decay_start=0)
-            hosts.on_leader(lambda: adapted.save(path))
+            hosts.on_leader(lambda: write_folder(path, adapted.stored(), own_run=True))
             steps, outcome = 0, Outcome(resumed_from=0, tokens_per_second=0, kept_step=0)
         else:
             chosen, course = _course(original, adapted, text, held_out, chosen, hardware)

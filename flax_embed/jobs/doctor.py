@@ -59,7 +59,7 @@ class Patient:
         """Takes a model's name or folder, a model, an input layer or a table."""
         if isinstance(subject, str | os.PathLike):
             stored, settings = read_unchecked(subject)
-            whole, records = cls.of(Model(*stored)), read_metrics(Path(subject))
+            whole, records = cls.of(Model(**stored._asdict())), read_metrics(Path(subject))
             stated = {**whole.stored, **settings}
             return dataclasses.replace(whole, title=str(subject), stored=stated, records=records)
         if isinstance(subject, Model):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -16,9 +16,10 @@ from flax_embed.scratch import clear_scratch, lock
 from flax_embed.storage import LOCK, PathLike, contents, local_path, write_text
 from flax_embed.training import hosts
 
-FORMAT = 2
+FORMAT = 3
 # What the runs of each older format did, in the settings that came after them.
 _IMPLIED: dict[int, dict[str, Any]] = {1: {"negatives": 0, "muon_head": False}}
+Value = TypeVar("Value")
 Settings = TypeVar("Settings", bound=RunSettings)
 
 
@@ -37,6 +38,7 @@ class RunFolder(Generic[Settings]):
         self.path, self.command, self.settings, self.inputs = path, command, settings, dict(inputs)
         self.earlier: dict[str, Any] = {}
         self._earlier_inputs: dict[str, str] = {}
+        self._data: dict[str, Any] = {}
         self.format = FORMAT
         if not contents(path):
             return
@@ -47,6 +49,7 @@ class RunFolder(Generic[Settings]):
             raise InputError(f"{path} does not hold a run of `{command}`. Choose a new folder.")
         self.earlier = {**stored["run"], "steps": stored["settings"]["steps"]}
         self._earlier_inputs, self.format = stored["inputs"], stored["format"]
+        self._data = stored.get("data", {})
         recorded = _IMPLIED.get(self.format, {}) | stored["settings"]
         differences, inherited = [], {}
         for field in dataclasses.fields(settings):
@@ -77,6 +80,16 @@ class RunFolder(Generic[Settings]):
         self._refuse(self._changed(inputs) if self.earlier else [])
         self.inputs |= inputs
 
+    def recall(self, name: str, decide: Callable[[], Value]) -> Value:
+        """Returns a choice about the data as the run first made it, and keeps it for `record`.
+
+        Format 2 recorded none, so there `decide` must choose as that format's runs did.
+        """
+        if name not in self._data:
+            self._data[name] = decide()
+        recalled: Value = self._data[name]
+        return recalled
+
     def record(self, settings: RunSettings, **run: Any) -> None:
         """Writes run.toml, which makes this a run's folder."""
         local = {field.name for field in dataclasses.fields(settings) if field.metadata["local"]}
@@ -88,6 +101,7 @@ class RunFolder(Generic[Settings]):
             "run": run | budgets,
             "inputs": self.inputs,
             "settings": decided,
+            "data": self._data,
         }
         text = tomli_w.dumps(document)
         if np.ptp(hosts.from_all(np.uint32(zlib.crc32(text.encode())))):

@@ -17,6 +17,7 @@ from flax_embed.diagnose.findings import worst_first
 from flax_embed.diagnose.watch import Watch
 from flax_embed.errors import InputError
 from flax_embed.hardware import Hardware
+from flax_embed.hub.folder import write_folder
 from flax_embed.inference.model import Model
 from flax_embed.jobs.doctor import Patient
 from flax_embed.jobs.fitting import choose_mesh, fit_memory
@@ -216,7 +217,7 @@ def run(
         trainer, batch, plan, folder.path, evaluate=course.evaluate, progress=_watching(progress)
     )
     model.encoder = course.finish(trainer.whole_model()).in_precision("float32")
-    hosts.on_leader(lambda: model.save(folder.path))
+    hosts.on_leader(lambda: write_folder(folder.path, model.stored(), own_run=True))
     if settings.report:
         hosts.on_leader(lambda: _write_report(model, folder.path, course.counts))
     return plan, outcome

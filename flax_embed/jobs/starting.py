@@ -126,6 +126,7 @@ def refit(model: Model, settings: RunSettings) -> None:
     """Gives a trained model the length, dropout and other changes that the settings ask for."""
     encoder, changes = model.encoder, config_changes(settings)
     length = changes.pop("max_length")
+    model.forget_uses()
     if method := settings.extend:
         if length <= encoder.config.max_length:
             raise InputError(
@@ -133,8 +134,6 @@ def refit(model: Model, settings: RunSettings) -> None:
             )
         logger.info("Extending %d positions to %d: %s", encoder.config.max_length, length, method)
         encoder = surgery.with_length(encoder, length, method)
-        if model.sentence is not None:
-            model.sentence = dataclasses.replace(model.sentence, max_length=length)
     replaced = {}
     if changes.get("segments") == "zeroed" and encoder.embed.segment_table is not None:
         replaced["embed/segment_table"] = jnp.zeros_like(encoder.embed.segment_table[...])

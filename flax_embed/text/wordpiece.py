@@ -10,8 +10,8 @@ import numpy as np
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
+from flax_embed.caches import cache_entry
 from flax_embed.errors import InputError
-from flax_embed.storage import cache_entry
 from flax_embed.text.cleaning import cleaning, count_characters
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizer import BERT_SPECIAL_TOKENS, Tokenizer, wordpiece_backend

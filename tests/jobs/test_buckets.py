@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import flax_embed as fe
-from flax_embed import scratch, storage
+from flax_embed import caches, scratch, storage
 from flax_embed.hub.sentence import SentenceRules
 from flax_embed.jobs.run_folder import claim
 from support import QUICK, launch, small_encoder, story
@@ -55,7 +55,7 @@ def kill(process):
 
 
 def cached(build):
-    return storage.cache_entry("things", "key", "last", build)
+    return caches.cache_entry("things", "key", "last", build)
 
 
 def test_a_run_trains_lengthens_and_sets_a_damaged_checkpoint_aside(corpus, tmp_path):
@@ -203,7 +203,7 @@ def test_two_hosts_build_the_caches_at_once_and_one_copy_stays(corpus, tmp_path,
 
 @pytest.mark.parametrize(("hours", "kept"), [(23, True), (25, False)])
 def test_another_host_s_draft_is_cleared_after_a_day_without_a_write(hours, kept):
-    draft = storage.cache_folder("things") / f"other.{'a' * 32}"
+    draft = caches.cache_folder("things") / f"other.{'a' * 32}"
     draft.mkdir()
     (draft / "ids").touch()
     os.utime(draft / "ids", (0, time.time() - 3600 * hours))

@@ -44,7 +44,7 @@ def test_a_run_of_format_1_goes_on_as_it_began(corpus, tmp_path):
     assert len(names) == 31 + 14 + 2 * 17 + 4
     file, weights = tmp_path / "run.toml", (tmp_path / "model.safetensors").read_bytes()
     older = re.sub(r"(negatives|muon_head|remat|report) = .*\n", "", file.read_text())
-    file.write_text(older.replace("format = 2", "format = 1"))
+    file.write_text(older.replace("format = 3", "format = 1"))
     shutil.rmtree(tmp_path / "checkpoints/6")
     assert fe.train(corpus, tmp_path, **QUICK).resumed_from == 4
     assert (tmp_path / "model.safetensors").read_bytes() == weights
@@ -62,7 +62,7 @@ def test_rope_runs_on_to_a_longer_length_but_a_run_of_format_1_stays_interpolate
     fe.adapt(run, corpus, tmp_path / "old", extend="interpolate", **longer)
     file = tmp_path / "old/run.toml"
     older = file.read_text().replace('extend = "interpolate"\n', "")
-    file.write_text(older.replace("format = 2", "format = 1"))
+    file.write_text(older.replace("format = 3", "format = 1"))
     for _ in range(2):  # The second time it is of today's format.
         fe.adapt(run, corpus, tmp_path / "old", **longer)
         assert fe.load(tmp_path / "old").config.position_scale == 2

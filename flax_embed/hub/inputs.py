@@ -1,0 +1,43 @@
+"""How a fine-tuned model's input was read in training, so that it is read that way afterwards."""
+
+import dataclasses
+from typing import Any, Self
+
+from flax_embed.errors import InputError, check_choice
+from flax_embed.options import LongText
+
+
+@dataclasses.dataclass(frozen=True)
+class InputRules:
+    """The defaults of `predict` and `evaluate`. They are `flax_embed.inputs` in config.json.
+
+    Attributes:
+      text_column: The column that held the text, or None if the model was not trained on a table.
+      pair_column: The column that held a pair's second text.
+      label_column: The column that held the label.
+      max_length: The most tokens that were read at once.
+      long: What was done with longer texts.
+    """
+
+    text_column: str | None = None
+    pair_column: str | None = None
+    label_column: str | None = None
+    max_length: int | None = None
+    long: LongText = "windows"
+
+    @classmethod
+    def from_json(cls, stored: Any) -> Self:
+        """Reads what `to_json` wrote."""
+        kinds = {field.name: field.type for field in dataclasses.fields(cls)} | {"long": str}
+        if not isinstance(stored, dict) or not all(
+            name in kinds and isinstance(value, kinds[name])  # type: ignore[arg-type]
+            for name, value in stored.items()
+        ):
+            raise InputError(f"Its `flax_embed.inputs` is not valid: {stored!r:.200}.")
+        check_choice("long", stored.get("long", cls.long), LongText)
+        return cls(**stored)
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the rules that differ from a plain model's."""
+        rules = dataclasses.asdict(self)
+        return {name: rule for name, rule in rules.items() if rule != getattr(InputRules, name)}

@@ -118,3 +118,12 @@ def files_in(folder):
 def faults(result):
     """A doctor's warnings and errors, by check."""
     return {f["check"]: f for f in reversed(result["findings"]) if f["severity"] != "info"}
+
+
+SCHEMES = {"IO": "IIII", "BIO": "BIIB", "BIOES": "BIES", "BMES": "BMES", "BILOU": "BILU"}
+"""The letters of an entity's first, middle and last word, and of an entity of one word."""
+
+
+def in_seqeval_s_letters(sentences):
+    letters = {"M": "I", "L": "E", "U": "S"}
+    return [[letters.get(tag[0], tag[0]) + tag[1:] for tag in tags] for tags in sentences]

@@ -25,6 +25,9 @@ Encoding = Annotated[str, Option(help="Of files that have no byte-order mark.")]
 Column = Annotated[str | None, Option(help="The column's name, where it is not a usual one.")]
 Documents = Annotated[options.Documents, Option(help="What a document is in a text file.")]
 Long = Annotated[options.LongText, Option(help="What to do with texts past the model's length.")]
+OwnLong = Annotated[
+    options.LongText | None, Option(help="What to do with long texts: windows, or the model's own.")
+]
 MaxLength = Annotated[int | None, Option(min=3, help="The most tokens to read at once.")]
 Extend = Annotated[options.Lengthening | None, Option(help="Stretch positions to --max-length.")]
 Precision = Annotated[options.Precision | None, Option(help="Of matrix products.")]

@@ -29,7 +29,6 @@ def _summarise(result: dict[str, Any]) -> None:
         "",
         f"The model is in {result['out']}. Next:",
         f"  flax-embed fill {out} 'Some text with a [MASK] in it.'",
-        f"  flax-embed encode {out} texts.txt --out vectors.npy",
         f"  flax-embed finetune {out} labelled.csv --out tuned",
     )
 
@@ -109,10 +108,12 @@ def finetune(
         )
     if as_json:
         return terminal.print_json(result)
-    scores = ", ".join(
-        f"{name} {result[name]:.3f}" for name in ("f1", "accuracy", "spearman") if name in result
-    )
+    names = ("f1", "accuracy", "macro_f1", "spearman")
+    scores = ", ".join(f"{name} {result[name]:.3f}" for name in names if name in result)
+    if "rmse" in result:
+        scores += f", RMSE {result['rmse']:.4g} (guessing the mean: {result['rmse_of_mean']:.4g})"
+    inputs = "pairs.csv" if "pair" in result["columns"] else "texts.txt"
     return say(
         f"Held-out {scores}, at step {result['best_step']:,} of {result['steps']:,}. Next:",
-        f"  flax-embed predict {shlex.quote(str(out))} texts.txt",
+        f"  flax-embed predict {shlex.quote(str(out))} {inputs}",
     )

@@ -9,13 +9,13 @@ from flax_embed import options
 from flax_embed.cli import flags, terminal
 from flax_embed.cli.terminal import say
 
-Texts = Annotated[Path, Argument(help="A text on each line, or a table.")]
+TextFile = Annotated[Path, Argument(help="A text on each line, or a table.")]
 
 
 def evaluate(
     model: flags.Source,
     file: Annotated[Path, Argument(help="Text; for a fine-tuned model, labelled data.")],
-    long: flags.Long = "windows",
+    long: flags.OwnLong = None,
     max_length: flags.MaxLength = None,
     extend: flags.Extend = None,
     precision: flags.Precision = None,
@@ -43,7 +43,7 @@ def evaluate(
     )
     if as_json:
         return terminal.print_json(result)
-    names = [name for name in result if name not in ("bands", "texts_cut")]
+    names = [name for name in result if name not in ("bands", "texts_cut", "columns")]
     bands = {"all": result} | {f"frequency rank {k}": v for k, v in result.get("bands", {}).items()}
     return terminal.print_table(["", *names], ([k, *map(v.get, names)] for k, v in bands.items()))
 
@@ -85,11 +85,11 @@ def fill(
 
 def encode(
     model: flags.Source,
-    file: Texts,
+    file: TextFile,
     out: Annotated[Path, Option(help="A .npy file, with a row for each text.")],
     pooling: Annotated[options.Pooling | None, Option(help="mean, or the model's own.")] = None,
     normalize: Annotated[bool | None, Option(help="Scale vectors to length 1.")] = None,
-    long: Annotated[options.LongText | None, Option(help="windows, or the model's own.")] = None,
+    long: flags.OwnLong = None,
     max_length: flags.MaxLength = None,
     extend: flags.Extend = None,
     precision: flags.Precision = None,
@@ -121,8 +121,8 @@ def encode(
 
 def predict(
     model: flags.Source,
-    file: Texts,
-    long: flags.Long = "windows",
+    file: TextFile,
+    long: flags.OwnLong = None,
     max_length: flags.MaxLength = None,
     extend: flags.Extend = None,
     precision: flags.Precision = None,
@@ -134,11 +134,16 @@ def predict(
     """Print a fine-tuned model's label, number or entities for each text, one line each."""
     terminal.start()
     from flax_embed.inference.model import load
-    from flax_embed.text.labelled import read_texts
+    from flax_embed.jobs.predict import predict_file
 
-    texts = list(read_texts(file, {"text": text_column, "pair": pair_column}, encoding))
-    loaded = load(model, precision=precision, max_length=max_length, extend=extend)
-    predictions = loaded.predict(texts, long=long)
+    predictions = predict_file(
+        load(model, precision=precision, max_length=max_length, extend=extend),
+        file,
+        long=long,
+        text_column=text_column,
+        pair_column=pair_column,
+        encoding=encoding,
+    )
     if as_json:
         return terminal.print_json({"predictions": predictions})
     for result in predictions:

@@ -65,7 +65,12 @@ def text_example(
 ) -> Example:
     """Returns a text or a pair, with one target: its [CLS]."""
     wrapped, segments = tokenizer.wrap(ids, pair)
-    return Example(np.array(wrapped), np.array(segments), np.zeros(1, int), np.array([label]))
+    return Example(
+        np.array(wrapped, np.int32),
+        np.array(segments, np.int8),
+        np.zeros(1, int),
+        np.array([label]),
+    )
 
 
 def token_examples(

@@ -25,6 +25,12 @@ class InputRules:
     max_length: int | None = None
     long: LongText = "windows"
 
+    @property
+    def columns(self) -> dict[str, str]:
+        """The columns' names, by role."""
+        names = {"text": self.text_column, "pair": self.pair_column, "label": self.label_column}
+        return {role: name for role, name in names.items() if name is not None}
+
     @classmethod
     def from_json(cls, stored: Any) -> Self:
         """Reads what `to_json` wrote."""

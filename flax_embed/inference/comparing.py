@@ -32,7 +32,7 @@ def fair_losses(models: Sequence[Model], texts: Sequence[str], max_length: int) 
     weights: list[list[int]] = [[] for _ in models]
     characters = 0
     for number, (text, *versions) in enumerate(zip(texts, *tokenized, strict=True)):
-        if not all(tokens.ids for tokens in versions):
+        if not all(len(tokens.ids) for tokens in versions):
             continue
         ends = np.array(
             sorted(set.intersection(*(set(_word_ends(t)) for t in versions)) | {len(text)})

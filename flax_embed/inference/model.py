@@ -21,6 +21,7 @@ from flax_embed.model.encoder import Encoder
 from flax_embed.model.surgery import with_length
 from flax_embed.options import Lengthening, LongText, NewRows, Pooling, Precision
 from flax_embed.storage import PathLike
+from flax_embed.text.columns import Columns
 from flax_embed.text.extending import add_words, term_forms
 from flax_embed.text.labelled import Text
 from flax_embed.text.tokenizer import Tokenizer
@@ -241,7 +242,8 @@ class Model:
 
     def reader(self, long: LongText | None = None) -> Reader:
         """Returns the way in which this model's training data was read, and `predict`'s is."""
-        return Reader(self.tokenizer, self.max_length, long or self.inputs.long)
+        columns = Columns.for_model(self.inputs.columns, text=None, pair=None)
+        return Reader(self.tokenizer, self.max_length, long or self.inputs.long, columns)
 
     def predictions(self, texts: Iterable[Text], reader: Reader) -> Iterator[dict[str, Any]]:
         """Yields `predict`'s results one by one."""

@@ -7,10 +7,10 @@ import numpy as np
 
 from flax_embed.errors import InputError, check_positive
 from flax_embed.inference import engine
-from flax_embed.inference.texts import Reader, Tokens
+from flax_embed.inference.texts import Reader
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
-from flax_embed.text.entities import entities
+from flax_embed.text.entities import Scheme, Span
 from flax_embed.text.files import well_formed
 from flax_embed.text.labelled import Text
 
@@ -64,29 +64,27 @@ def label(config: EncoderConfig, chunks: Iterable[np.ndarray]) -> Iterator[dict[
 
 
 def tag(encoder: Encoder, reader: Reader, texts: Iterable[Text]) -> Iterator[dict[str, Any]]:
-    """Yields each text's words, tagged by their first piece, and the entities that they form."""
+    """Yields each text's words, tagged by their first subword, and the entities that they form."""
+    labels = encoder.config.labels
+    scheme = Scheme(labels)
     for chunk, tokenized in reader.tokenized_chunks(texts):
-        starts = [(tokens.ids, tokens.word_starts) for tokens in tokenized]
-        outputs = reader.per_token(encoder, engine.logits, starts)
-        for text, tokens, rows in zip(chunk, tokenized, outputs, strict=True):
-            yield _tagged(str(text), tokens, [encoder.config.labels[row.argmax()] for row in rows])
+        words = [t.tagged_words(str(text)) for text, t in zip(chunk, tokenized, strict=True)]
+        wanted = [(t.ids, places) for t, (places, _) in zip(tokenized, words, strict=True)]
+        outputs = reader.per_token(encoder, engine.logits, wanted)
+        for text, (_, spans), rows in zip(chunk, words, outputs, strict=True):
+            yield _tagged(str(text), spans, [labels[row.argmax()] for row in rows], scheme)
 
 
-def _tagged(text: str, tokens: Tokens, tags: list[str]) -> dict[str, Any]:
-    lasts = np.r_[tokens.word_starts[1:], len(tokens.ids)] - 1
-    words: list[dict[str, Any]] = [
-        _span(text, tokens.offsets[first, 0], tokens.offsets[last, 1]) | {"tag": tag}
-        for first, last, tag in zip(tokens.word_starts, lasts, tags, strict=False)
-    ]
-    words = [word for word in words if word["text"]]  # Byte-level BPE has words of spaces.
-    found = [
-        _span(text, words[first]["start"], words[last]["end"]) | {"label": name}
-        for name, first, last in entities([word["tag"] for word in words])
-    ]
-    return {"entities": found, "words": words}
+def _tagged(text: str, spans: list[Span], tags: list[str], scheme: Scheme) -> dict[str, Any]:
+    """A text that was cut has fewer tags than spans."""
 
+    def located(start: int, end: int) -> dict[str, Any]:
+        return {"text": text[start:end], "start": start, "end": end}
 
-def _span(text: str, start: int, end: int) -> dict[str, Any]:
-    """Some tokenizers count the space before a word as part of it."""
-    stripped = text[start:end].lstrip()
-    return {"text": stripped, "start": int(end) - len(stripped), "end": int(end)}
+    return {
+        "entities": [
+            located(spans[first][0], spans[last][1]) | {"label": name}
+            for name, first, last in scheme.entities(tags)
+        ],
+        "words": [located(*span) | {"tag": tag} for span, tag in zip(spans, tags, strict=False)],
+    }

@@ -48,11 +48,13 @@ class TokenScores:
 
 
 def loss_and_hit(encoder: Encoder, batch: Batch) -> Array:
-    """Reads each target's loss, and 1 where its label has the top score."""
+    """Reads each target's loss, and 1 where its label has the top score, or its share of a tie."""
     logits = engine.logits(encoder, batch)
     picked = jnp.take_along_axis(logits, batch.labels[..., None], axis=-1)[..., 0]
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels)
-    return jnp.stack([loss, (picked >= logits.max(-1)).astype(loss.dtype)], axis=-1)
+    top = logits.max(-1)
+    tied = (logits == top[..., None]).sum(-1, dtype=loss.dtype)
+    return jnp.stack([loss, jnp.where(picked == top, 1 / tied, 0)], axis=-1)
 
 
 def score_tokens(encoder: Encoder, examples: Iterable[Example]) -> TokenScores:

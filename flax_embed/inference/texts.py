@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,51 +21,60 @@ from flax_embed.inference import engine
 from flax_embed.model.encoder import Encoder
 from flax_embed.options import LongText
 from flax_embed.streams import chunked, prefetched
+from flax_embed.text.columns import Columns
+from flax_embed.text.corpus import split_passages
+from flax_embed.text.entities import Span
 from flax_embed.text.files import well_formed
-from flax_embed.text.labelled import Text
+from flax_embed.text.labelled import Text, Texts
+from flax_embed.text.tables import is_frame
 from flax_embed.text.tokenizer import Tokenizer
+from flax_embed.text.words import tagged_words
 
 logger = logging.getLogger(__name__)
 
 _CHARACTERS_A_TOKEN = 4
+# A tokenizer needs over 100 bytes for each character, so longer texts reach it in passages.
+_WHOLE_CHARACTERS = 1 << 17
 
 
 class Tokens(NamedTuple):
     """A text's ids, their character spans, and the places of the first piece of each word."""
 
-    ids: list[int]
+    ids: np.ndarray
     offsets: np.ndarray
     word_starts: np.ndarray
 
+    @classmethod
+    def of(cls, encoding: Any) -> "Tokens":
+        """Takes a result of `Tokenizer.encode_with_offsets`."""
+        return cls(
+            np.array(encoding.ids, np.int32),
+            np.array(encoding.offsets, int).reshape(-1, 2),
+            np.flatnonzero(np.diff(np.array(encoding.word_ids, int), prepend=-1)),
+        )
 
-def in_chunks(texts: Iterable[Text]) -> Iterator[list[Text]]:
-    """Groups texts into lists that are long enough to pack well and short enough to hold."""
-    if isinstance(texts, str):
-        raise InputError("`texts` is one string. Pass a list of texts.")
+    def tagged_words(self, text: str) -> tuple[np.ndarray, list[Span]]:
+        """Returns the first token and the span of each part of the text that gets a tag."""
+        places, spans = tagged_words(text, self.offsets.tolist(), set(self.word_starts.tolist()))
+        return np.array(places, int), spans
 
-    def checked(text: Text) -> Text:
-        if isinstance(text, str):
-            return well_formed(text)
-        if isinstance(text, tuple | list) and [isinstance(part, str) for part in text] == [
-            True,
-            True,
-        ]:
-            return well_formed(text[0]), well_formed(text[1])
-        raise InputError(f"A text must be a string or a pair of strings, got {text!r:.60}.")
 
-    def size(text: Text) -> int:
-        return 64 + (len(text) if isinstance(text, str) else len(text[0]) + len(text[1]))
-
-    return chunked(map(checked, texts), size, _CHARACTERS_A_TOKEN * engine.chunk_tokens())
+def _size(text: Text) -> int:
+    return 64 + (len(text) if isinstance(text, str) else len(text[0]) + len(text[1]))
 
 
 @dataclasses.dataclass
 class Reader:
-    """Fits texts to a model's length, and counts those that it had to cut."""
+    """Fits texts to a model's length, and counts those that it had to cut.
+
+    Attributes:
+      columns: Those to take of a data frame. If the model was trained on a pair, it needs one.
+    """
 
     tokenizer: Tokenizer
     max_length: int
     long: LongText = "windows"
+    columns: Columns = dataclasses.field(default_factory=lambda: Columns({"text": None}))
     texts_cut: int = 0
     tokens: int = 0
 
@@ -84,10 +93,55 @@ class Reader:
         if self.texts_cut:
             logger.warning("Cut %d texts to %d tokens", self.texts_cut, self.max_length)
 
+    def in_chunks(self, texts: Iterable[Text]) -> Iterator[list[Text]]:
+        """Groups texts into lists that are long enough to pack well and short enough to hold."""
+        if isinstance(texts, str):
+            raise InputError("`texts` is one string. Pass a list of texts.")
+        each = map(self._checked, Texts(texts, self.columns) if is_frame(texts) else texts)
+        return chunked(each, _size, _CHARACTERS_A_TOKEN * engine.chunk_tokens())
+
+    def _checked(self, text: Text) -> Text:
+        if isinstance(text, str):
+            if "pair" in self.columns.trained:
+                raise InputError(f"The model was trained on pairs of texts, got {text[:60]!r}.")
+            return well_formed(text)
+        parts = list(text) if isinstance(text, tuple | list | np.ndarray) else []
+        if len(parts) == 2 and all(isinstance(part, str) for part in parts):
+            return well_formed(parts[0]), well_formed(parts[1])
+        raise InputError(f"A text must be a string or a pair of strings, got {text!r:.60}.")
+
+    def _in_passages(self, text: str, *, cut: bool) -> Iterator[tuple[int, int, Tokens]]:
+        """Yields a long text's tokens in parts, each with the characters and tokens before it."""
+        characters = tokens = 0
+        for passages in chunked(split_passages(text), len, _WHOLE_CHARACTERS):
+            encodings = self.tokenizer.encode_with_offsets(passages)
+            for passage, part in zip(passages, map(Tokens.of, encodings), strict=True):
+                yield characters, tokens, part
+                characters += len(passage)
+                tokens += len(part.ids)
+                if cut and tokens > self.max_length:
+                    return
+
+    def _ids(self, texts: Sequence[Text]) -> Iterator[Any]:
+        """Yields the ids of each text, and of both texts of a pair."""
+        cut = self.long == "truncate"
+        parts = [
+            part
+            for text in texts
+            for part in (
+                [(text, cut)] if isinstance(text, str) else zip(text, [True, True], strict=True)
+            )
+        ]
+        whole = iter(self.tokenizer.encode([t for t, _ in parts if len(t) <= _WHOLE_CHARACTERS]))
+        for text, cut in parts:
+            if len(text) <= _WHOLE_CHARACTERS:
+                yield next(whole)
+            else:
+                yield np.concatenate([part.ids for _, _, part in self._in_passages(text, cut=cut)])
+
     def whole_texts(self, texts: Sequence[Text]) -> list[list[tuple[Example, int]]]:
         """Returns each text's windows with their weights. A pair is cut, longest first."""
-        parts = [(text,) if isinstance(text, str) else text for text in texts]
-        encoded = iter(self.tokenizer.encode(list(itertools.chain.from_iterable(parts))))
+        encoded = self._ids(texts)
         room = self.max_length - len(self.tokenizer.wrap([], [])[0])
         results = []
         for text in texts:
@@ -110,18 +164,25 @@ class Reader:
         singles = [text for text in texts if isinstance(text, str)]
         if len(singles) < len(texts):
             raise InputError("Results for each token need single texts, not pairs.")
+        short = [text for text in singles if len(text) <= _WHOLE_CHARACTERS]
+        whole = map(Tokens.of, self.tokenizer.encode_with_offsets(short))
         return [
-            Tokens(
-                encoding.ids,
-                np.array(encoding.offsets, int).reshape(-1, 2),
-                np.flatnonzero(np.diff(np.array(encoding.word_ids, int), prepend=-1)),
-            )
-            for encoding in self.tokenizer.encode_with_offsets(singles)
+            next(whole) if len(text) <= _WHOLE_CHARACTERS else self._long_tokens(text)
+            for text in singles
         ]
+
+    def _long_tokens(self, text: str) -> Tokens:
+        parts = [
+            (part.ids, part.offsets + characters, part.word_starts + tokens)
+            for characters, tokens, part in self._in_passages(text, cut=self.long == "truncate")
+        ]
+        return Tokens(*map(np.concatenate, zip(*parts, strict=True)))
 
     def tokenized_chunks(self, texts: Iterable[Text]) -> Iterator[tuple[list[Text], list[Tokens]]]:
         """Yields chunks of texts with their tokens. A thread tokenizes the next one meanwhile."""
-        return prefetched(lambda chunk: (chunk, self.tokenize(chunk)), in_chunks(texts), ahead=1)
+        return prefetched(
+            lambda chunk: (chunk, self.tokenize(chunk)), self.in_chunks(texts), ahead=1
+        )
 
     def per_text(
         self,
@@ -139,7 +200,7 @@ class Reader:
         def split(chunk: list[Text]) -> list[list[tuple[Example, int]]]:
             return self.whole_texts([prepare(t) if isinstance(t, str) else t for t in chunk])
 
-        for groups in prefetched(split, in_chunks(texts), ahead=1):
+        for groups in prefetched(split, self.in_chunks(texts), ahead=1):
             examples, sizes = zip(*itertools.chain.from_iterable(groups), strict=True)
             outputs = np.concatenate(engine.run(encoder, reading, examples))
             starts = np.cumsum([0, *map(len, groups[:-1])])
@@ -150,7 +211,7 @@ class Reader:
         self,
         encoder: Encoder,
         reading: engine.Reading,
-        texts: Sequence[tuple[Sequence[int], np.ndarray]],
+        texts: Sequence[tuple[Sequence[int] | np.ndarray, np.ndarray]],
         *,
         share: float = 1.0,
     ) -> list[list[np.ndarray]]:

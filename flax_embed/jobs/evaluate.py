@@ -8,10 +8,11 @@ from flax_embed.data.cache import tokenize
 from flax_embed.data.masking import evaluation_examples
 from flax_embed.inference.model import Model, load
 from flax_embed.inference.scoring import score_tokens
-from flax_embed.inference.texts import Reader
-from flax_embed.jobs import supervised
+from flax_embed.jobs.scores import score
+from flax_embed.jobs.supervised import described
 from flax_embed.options import Documents, LongText
 from flax_embed.storage import PathLike
+from flax_embed.text.columns import Columns
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.labelled import read_labelled
 
@@ -22,7 +23,7 @@ def evaluate(
     model: Model | PathLike,
     file: PathLike,
     *,
-    long: LongText = "windows",
+    long: LongText | None = None,
     documents: Documents = "auto",
     text_column: str | None = None,
     pair_column: str | None = None,
@@ -32,14 +33,19 @@ def evaluate(
     """Scores a masked LM on text, or a fine-tuned model on labelled data.
 
     A masked LM gets `loss` and `accuracy` on a fixed 15% of the tokens, overall and in `bands` by
-    the tokens' rank of frequency in the file. A fine-tuned model gets the scores of `finetune`.
+    the tokens' rank of frequency in the file. A fine-tuned model gets the scores of `finetune`,
+    and reads the file as it read its training data unless told otherwise.
     """
     model = model if isinstance(model, Model) else load(model)
-    reader, task = Reader(model.tokenizer, model.max_length, long), model.config.task
+    reader, task = model.reader(long), model.config.task
+    truncate = reader.long == "truncate"
     if task not in ("masked_lm", "none"):
-        columns = {"text": text_column, "pair": pair_column, "label": label_column}
+        columns = Columns.for_model(
+            model.inputs.columns, text=text_column, pair=pair_column, label=label_column
+        )
         data = read_labelled(Path(file), columns, task=task, encoding=encoding)
-        result: dict[str, Any] = supervised.score(model.for_task(), data, reader)
+        logger.info("Task: %s", described(task, model.config.labels))
+        result: dict[str, Any] = {**score(model, data, reader), "columns": dict(data.columns)}
     else:
         encoder = model.for_task("masked_lm")
         corpus = Corpus(file, documents=documents, text_column=text_column, encoding=encoding)
@@ -49,11 +55,9 @@ def evaluate(
         )
         scores = score_tokens(
             encoder,
-            evaluation_examples(
-                text, model.tokenizer, model.max_length, truncate=long == "truncate"
-            ),
+            evaluation_examples(text, model.tokenizer, model.max_length, truncate=truncate),
         )
-        if long == "truncate":
+        if truncate:
             reader.texts_cut = int((text.ends - text.starts + 2 > model.max_length).sum())
         result = scores.summary() | {"bands": scores.bands(text.counts)}
     reader.report()

@@ -11,7 +11,8 @@ from flax_embed.errors import InputError
 from flax_embed.inference.model import Model
 from flax_embed.options import LongText, Pooling
 from flax_embed.storage import local_path, replacing
-from flax_embed.text.labelled import read_texts
+from flax_embed.text.columns import Columns
+from flax_embed.text.labelled import Texts
 from flax_embed.text.vectors import write_word_vectors
 
 
@@ -30,12 +31,12 @@ def encode_file(
     """Streams a vector for each line or row of `file` into the `.npy` file `out`."""
     if local_path(out).suffix.lower() != ".npy":
         raise InputError(f"{out} must end in .npy.")
+    texts = Texts(file, Columns.for_model(model.inputs.columns, text=text_column), encoding)
     # The header needs the count, and counting finds a damaged file before any work is done.
-    total = sum(1 for _ in read_texts(file, {"text": text_column}, encoding))
+    total = sum(1 for _ in texts)
     if not total:
         raise InputError(f"{file} holds no text.")
     reader, started, done = model.sentence_reader(long), time.perf_counter(), 0
-    texts = read_texts(file, {"text": text_column}, encoding)
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as scratch, scratch.open("wb") as stream:
         header = {"descr": "<f4", "fortran_order": False, "shape": (total, model.config.features)}

@@ -1,11 +1,15 @@
 """The one place where a user's file becomes lines of text."""
 
+import bz2
+import codecs
 import gzip
 import io
+import itertools
 import json
+import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,15 +21,38 @@ from flax_embed.storage import local_path
 
 _BLOCK_BYTES = 1 << 20
 _LONGEST_LINE = 1 << 30  # Bytes. A line is held in memory whole.
+_LINE_END = re.compile(r"\r?\r\n")  # Python's `csv` writes "\r\r\n" on Windows.
+_NOT_TEXT = {
+    "a spreadsheet. Save it as CSV": (".xlsx", ".xlsm", ".xls", ".ods", ".numbers"),
+    "a formatted document. Save it as plain text": (".pdf", ".docx", ".doc", ".odt", ".epub"),
+    "an archive. Unpack it": (".zip", ".tar", ".tgz", ".7z", ".rar"),
+    "a pickle, which can run code. Save it as CSV or Parquet": (".pkl", ".pickle"),
+    "in Arrow's format. Save it as Parquet": (".arrow", ".feather"),
+}
+
+
+def _open_zstandard(path: Path) -> io.BufferedIOBase:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
+
+
+_COMPRESSIONS: dict[str, tuple[str, Callable[[Path], Any]]] = {
+    ".gz": ("gzip", gzip.open),
+    ".bz2": ("bzip2", bz2.open),
+    ".xz": ("xz", lzma.open),
+    ".zst": ("Zstandard", _open_zstandard),
+}
 
 
 def suffix(path: Path) -> str:
-    """Returns the file's extension in lower case, looking through `.gz`.
+    """Returns the file's extension in lower case, looking through that of its compression.
 
     >>> suffix(Path("Notes.JSONL.gz"))
     '.jsonl'
     """
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    compressed = path.suffix.lower() in _COMPRESSIONS
+    return Path(path.stem if compressed else path.name).suffix.lower()
 
 
 def check_file(path: Path) -> None:
@@ -37,32 +64,64 @@ def check_file(path: Path) -> None:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
-    """Opens a file, through gzip if its name ends in `.gz`."""
+    """Opens a file, and decompresses it if its name says so."""
     check_file(path)
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+    for cause, suffixes in _NOT_TEXT.items():
+        if suffix(path) in suffixes:
+            raise InputError(f"{path} is {cause}.")
+    if path.suffix.lower() not in _COMPRESSIONS:
+        with path.open("rb") as file:
             yield file
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file: {error}") from None
+        return
+    compression, opener = _COMPRESSIONS[path.suffix.lower()]
+    try:
+        with opener(path) as file:
+            yield file
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):  # The machine's fault, not the file's.
+            raise
+        raise InputError(f"{path} is not a whole {compression} file: {error}") from None
+
+
+def codec(encoding: str) -> webencodings.Encoding:
+    """Returns the encoding that the web or Python knows by this name."""
+    try:
+        found = webencodings.lookup(encoding)
+        name = (found.codec_info if found else codecs.lookup(encoding)).name
+        "".encode(name)  # Refuses Python's codecs that are not for text.
+    except (LookupError, ValueError):
+        raise InputError(
+            f"`encoding={encoding!r}` is unknown. Try gbk, big5 or windows-1252."
+        ) from None
+    if name in ("gbk", "gb2312"):  # Files called that often use their superset.
+        return webencodings.lookup("gb18030")
+    return found or webencodings.Encoding(name, codecs.lookup(name))
+
+
+def _blocks(file: io.BufferedIOBase, encoding: str) -> Iterator[str]:
+    """Yields a file's text in pieces, with "\\n" for every line end."""
+    raw = iter(lambda: file.read(_BLOCK_BYTES), b"")
+    held = ""  # Carriage returns at the end of a block, which a line feed may follow.
+    for block in webencodings.iter_decode(raw, codec(encoding), errors="strict")[0]:
+        text = held + block
+        held = text[-2:][len(text[-2:].rstrip("\r")) :]
+        text = text.removesuffix(held)
+        if "\r" in text:
+            text = _LINE_END.sub("\n", text).replace("\r", "\n")
+        yield text
+    yield "\n" * len(held)
 
 
 def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     """Yields the lines of a file without their ends. A byte-order mark overrides `encoding`."""
-    if webencodings.lookup(encoding) is None:
-        raise InputError(f"`encoding={encoding!r}` is unknown. Try gbk, big5 or windows-1252.")
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
     number = 1
     unfinished: list[str] = []
     with open_bytes(path) as file:
-        blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
         try:
-            for text in webencodings.iter_decode(blocks, encoding, errors="strict")[0]:
+            for text in _blocks(file, encoding):
                 if "\0" in text:
-                    raise InputError(
-                        f"{path} holds NUL bytes, so it is not text. "
-                        "If it is UTF-16, pass `--encoding utf-16le`."
-                    )
-                *lines, rest = newlines.decode(text).split("\n")
+                    raise _nul_error(path, number + text.partition("\0")[0].count("\n"))
+                *lines, rest = text.split("\n")
                 if lines:
                     lines[0] = "".join([*unfinished, lines[0]])
                     unfinished.clear()
@@ -80,19 +139,48 @@ def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
                 f"{path}, line {number}, is not valid {error.encoding}. "
                 "Name the file's encoding with `--encoding`, such as gbk or windows-1252."
             ) from None
-    if last := "".join(unfinished):
+    last = "".join(unfinished)
+    unfinished.clear()
+    if last:
         yield last
 
 
+def _nul_error(path: Path, line: int) -> InputError:
+    utf_16 = line <= 2  # It has one by the first line's end.
+    remedy = "If the file is UTF-16, pass `--encoding utf-16le`." if utf_16 else "Delete it."
+    return InputError(f"{path}, line {line}, holds a NUL byte, which is not text. {remedy}")
+
+
+def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Yields each line with its number, less the byte-order marks that joining files leaves."""
+    return enumerate((line.removeprefix("\ufeff") for line in read_lines(path, encoding)), 1)
+
+
 def read_records(path: Path, encoding: str = "utf-8") -> Iterator[tuple[int, Any]]:
-    """Yields the line number and the value of each record in a JSON Lines file."""
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        if line.strip():
-            try:
-                yield number, json.loads(line)
-            except json.JSONDecodeError as error:
-                message = f"{path}, line {number}, is not one whole JSON record: {error.msg}."
-                raise InputError(message) from None
+    """Yields each record of a JSON Lines file with its line, or of a JSON array with its place."""
+    lines = numbered_lines(path, encoding)
+    if is_json_array(path, encoding):
+        yield from enumerate(_parse_json(path, 1, "\n".join(line for _, line in lines)), 1)
+    else:
+        yield from ((n, _parse_json(path, n, line)) for n, line in lines if line.strip())
+
+
+def is_json_array(path: Path, encoding: str) -> bool:
+    """Whether a file of records is one array, and not a record on each line."""
+    filled = filter(None, map(str.strip, read_lines(path, encoding)))
+    return [line[0] for line in itertools.islice(filled, 1)] == ["["]
+
+
+def _parse_json(path: Path, first_line: int, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {first_line + error.lineno - 1}, is not valid JSON: {error.msg}. "
+            "The file needs a whole record on each line, or one array of records."
+        ) from None
+    except RecursionError:
+        raise InputError(f"{path}, line {first_line}, is nested too deeply to read.") from None
 
 
 def read_json(path: Path, *, optional: bool = False) -> Any:

@@ -1,20 +1,21 @@
 """Labelled texts, pairs and tagged sentences, and the texts to run a model on."""
 
 import dataclasses
-import math
-import re
-import unicodedata
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any, Self
 
 from flax_embed.errors import InputError
 from flax_embed.options import LabelledTask
+from flax_embed.text import labels
+from flax_embed.text.columns import Columns
+from flax_embed.text.conll import CONLL_SUFFIXES, read_conll
+from flax_embed.text.entities import Scheme, Span
 from flax_embed.text.files import read_lines, suffix
-from flax_embed.text.tables import TABLE_SUFFIXES, Columns, read_table
-
-_CONLL_SUFFIXES = (".conll", ".iob", ".bio")
-_MOST_CLASSES = 50  # More whole numbers than this are quantities, not names.
-_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+from flax_embed.text.tables import TABLE_SUFFIXES, TYPED_SUFFIXES, Table
+from flax_embed.text.words import by_character, join_words
 
 Text = str | tuple[str, str]
 """One text, or a pair."""
@@ -22,119 +23,225 @@ Text = str | tuple[str, str]
 
 @dataclasses.dataclass(frozen=True)
 class LabelledTexts:
-    """A table's texts or pairs, each with its label as written and its line."""
+    """A table's texts or pairs, each with its label as written and its row's number."""
 
     path: Path
+    columns: Mapping[str, str]
     texts: list[Text]
     labels: list[str]
-    lines: list[int]
+    rows: list[int]
+    place_of_row: Callable[[int], str]
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    @property
+    def content(self) -> list[Any]:
+        """All that training depends on."""
+        return [self.texts, self.labels]
 
     @property
     def task(self) -> LabelledTask:
-        """Regression if the labels are numbers with fractions, or very many whole numbers."""
-        if not all(_NUMBER.fullmatch(label) for label in self.labels):
-            fractions = [
-                label for label in self.labels if _NUMBER.fullmatch(label) and not label.isdigit()
-            ]
-            # Mostly fractions: `numbers` will then name the stray cell.
-            return "regression" if len(fractions) >= len(self.labels) / 2 else "classification"
-        values = {float(label.replace(",", ".")) for label in self.labels}
-        whole = all(value.is_integer() for value in values)
-        return "classification" if whole and len(values) <= _MOST_CLASSES else "regression"
+        """Classification or regression. Labels that could be either are an error."""
+        return labels.guess_task(self.labels, self.place)
+
+    def place(self, index: int) -> str:
+        """Spells where an example is, for a message."""
+        return self.place_of_row(self.rows[index])
 
     def classes(self) -> set[str]:
-        """Returns the labels' names. Two that look like one name typed two ways are an error."""
-        spellings: dict[str, str] = {}
-        for label, line in zip(self.labels, self.lines, strict=True):
-            folded = re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
-            if spellings.setdefault(folded, label) != label:
-                raise InputError(
-                    f"{self.path}, line {line}, has the label {label!r}, and an earlier line "
-                    f"{spellings[folded]!r}. Spell them alike, or clearly apart."
-                )
-        return set(spellings.values())
+        """Returns the labels' names."""
+        return labels.class_names(self.labels, self.place)
 
     def numbers(self) -> list[float]:
-        """Returns the labels as numbers. A comma marks decimals unless it may group thousands."""
-        for label, line in zip(self.labels, self.lines, strict=True):
-            if not _NUMBER.fullmatch(label) or not math.isfinite(float(label.replace(",", "."))):
-                raise InputError(
-                    f"{self.path}, line {line}: the label {label!r} is not a number. "
-                    "If the labels are names, pass `--task classification`."
-                )
-        commas = [label for label in self.labels if "," in label]
-        if commas and all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", label) for label in commas):
-            line = self.lines[self.labels.index(commas[0])]
-            raise InputError(
-                f"{self.path}, line {line}: the comma in {commas[0]!r} may mark decimals or "
-                "thousands. Write the numbers with a decimal point and no grouping."
-            )
-        return [float(label.replace(",", ".")) for label in self.labels]
+        """Returns the labels as numbers."""
+        return labels.numbers(self.labels, self.place)
+
+    def subset(self, indices: Sequence[int]) -> Self:
+        """Returns some of the examples."""
+        return dataclasses.replace(
+            self,
+            texts=[self.texts[i] for i in indices],
+            labels=[self.labels[i] for i in indices],
+            rows=[self.rows[i] for i in indices],
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class TaggedSentences:
-    """A CoNLL file's sentences, each with a tag for each word."""
+    """Sentences with a tag for each word."""
 
     path: Path
+    columns: Mapping[str, str]
     words: list[list[str]]
     tags: list[list[str]]
+    characters: bool
+    """Whether the whole file is tagged by character."""
     task: LabelledTask = "tagging"
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    @property
+    def content(self) -> list[Any]:
+        """All that training depends on."""
+        return [self.words, self.tags]
+
+    def classes(self) -> set[str]:
+        """Returns the tags' names. Entity tags that differ only in case are an error."""
+        names = sorted(set(itertools.chain.from_iterable(self.tags)))
+        if Scheme(names).has_places:
+            labels.class_names(names, lambda _: f"A sentence of {self.path}")
+        return set(names)
+
+    @cached_property
+    def sentences(self) -> list[tuple[str, list[Span]]]:
+        """Each sentence as raw text, and its words' spans."""
+        return [join_words(words, characters=self.characters) for words in self.words]
+
+    def subset(self, indices: Sequence[int]) -> Self:
+        """Returns some of the sentences."""
+        return dataclasses.replace(
+            self, words=[self.words[i] for i in indices], tags=[self.tags[i] for i in indices]
+        )
+
+
+Labelled = LabelledTexts | TaggedSentences
 
 
 def read_labelled(
     path: Path, columns: Columns, *, task: LabelledTask | None = None, encoding: str = "utf-8"
-) -> LabelledTexts | TaggedSentences:
-    """Reads a table, or for tagging a CoNLL file. Without a `task`, the extension says which."""
-    if task == "tagging" or (task is None and suffix(path) in _CONLL_SUFFIXES):
-        return _read_conll(path, encoding)
-    table = LabelledTexts(path, [], [], [])
-    for line, cells in read_table(path, columns, encoding):
-        label = "" if cells["label"] is None else str(cells["label"]).strip()
-        if not label or isinstance(cells["label"], list | dict):
-            raise InputError(f"{path}, line {line}, needs one label, got {cells['label']!r}.")
-        table.texts.append(_text(cells))
-        narrow = unicodedata.normalize("NFKC", label)
-        table.labels.append(narrow if _NUMBER.fullmatch(narrow) else label)
-        table.lines.append(line)
-    if not table.texts:
+) -> Labelled:
+    """Reads a table or a CoNLL file. Without a `task`, its name and its cells say what it holds."""
+    if suffix(path) in TYPED_SUFFIXES and task in (None, "tagging"):
+        table = Table(path, _of_words(columns), encoding)
+        if task or _holds_lists(table, _of_words(columns)):
+            return _tagged_table(path, table)
+    elif task == "tagging" or (task is None and suffix(path) in CONLL_SUFFIXES):
+        words, tags, taken = read_conll(path, encoding, columns)
+        return TaggedSentences(path, taken, words, tags, by_character(words))
+    return _labelled_table(path, Table(path, columns, encoding))
+
+
+def _of_words(columns: Columns) -> Columns:
+    """Returns the same wishes, for a table whose cells are lists of words and of tags."""
+    roles = {"text": "words", "label": "tags"}
+    return Columns(
+        {new: columns.named[old] for old, new in roles.items() if old in columns.named},
+        {new: columns.trained[old] for old, new in roles.items() if old in columns.trained},
+    )
+
+
+def _holds_lists(table: Table, columns: Columns) -> bool:
+    """Whether each wanted column has lists, of the same length in a row."""
+    found = columns.find(table.header)
+    if len(found) < len(columns.named):
+        return False
+    first = [table.sample(name)[:1] for name in found.values()]
+    return all(cell and isinstance(cell[0], list) for cell in first) and (
+        len({len(cell[0]) for cell in first}) == 1
+    )
+
+
+def _words(table: Table, number: int, cell: Any, role: str) -> list[str]:
+    if not isinstance(cell, list):
+        raise InputError(f"{table.place(number)}, needs a list of {role}, got {cell!r:.60}.")
+    return [table.text(word, number, role) or " " for word in cell]
+
+
+def _tagged_table(path: Path, table: Table) -> TaggedSentences:
+    table.announce()
+    names = {str(i): name for i, name in enumerate(table.class_names(table.names["tags"]))}
+    words, tags = [], []
+    for number, cells in table:
+        row = [_words(table, number, cells[role], role) for role in ("words", "tags")]
+        if len(row[0]) != len(row[1]) or " " in row[1]:
+            raise InputError(
+                f"{table.place(number)}, has {len(row[0])} words and "
+                f"{len(row[1]) - row[1].count(' ')} tags."
+            )
+        if row[0]:
+            words.append(row[0])
+            tags.append([names.get(tag, tag) for tag in row[1]])
+    if not words:
+        raise InputError(f"{path} has no sentences.")
+    columns = {"text": table.names["words"], "label": table.names["tags"]}
+    return TaggedSentences(path, columns, words, tags, by_character(words))
+
+
+def _labelled_table(path: Path, table: Table) -> LabelledTexts:
+    if not table.header:
         raise InputError(f"{path} has no rows.")
-    if not any("".join(text) for text in table.texts):
+    table.announce()
+    data = LabelledTexts(path, table.names, [], [], [], table.place)
+    for number, cells in table:
+        if isinstance(cells["label"], list):
+            raise InputError(
+                f"{table.place(number)}, needs one label, got {cells['label']!r:.60}. "
+                "Multi-label training is not supported."
+            )
+        text, label = _text(cells), table.text(cells["label"], number, "label")
+        if label:
+            data.texts.append(text)
+            data.labels.append(labels.tidy(label))
+            data.rows.append(number)
+        elif any(text):
+            raise InputError(f"{table.place(number)}, needs one label, got {cells['label']!r}.")
+    if not data.texts:
+        raise InputError(f"{path} has no rows.")
+    if not any(map(any, data.texts)):
         raise InputError(f"{path} has no text in its text column.")
-    return table
+    return data
 
 
 def _text(cells: dict[str, str]) -> Text:
     return (cells["text"], cells["pair"]) if "pair" in cells else cells["text"]
 
 
-def _read_conll(path: Path, encoding: str) -> TaggedSentences:
-    sentences = TaggedSentences(path, [], [])
-    opens = True
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        cells = re.findall(r"[^ \t]+", line)  # Other kinds of space may be words.
-        if not line.strip() or cells[0] == "-DOCSTART-":
-            opens = True
-        elif opens and re.match(r"# .*[=:] ", line):
-            continue
-        elif len(cells) < 2:
-            raise InputError(f"{path}, line {number}, needs a word and a tag, got {line[:60]!r}.")
+class Texts:
+    """A text for each row of a table, sentence of tagged data, or line, blank ones too.
+
+    Files are read afresh each time that they are iterated over.
+    """
+
+    def __init__(self, data: Any, columns: Columns, encoding: str = "utf-8") -> None:
+        self._read: Callable[[], Iterable[Text]]
+        if isinstance(data, Path) and suffix(data) in CONLL_SUFFIXES:
+            words, _, _ = read_conll(data, encoding, columns)
+            self._read = lambda: _sentences(words)
+        elif isinstance(data, Path) and suffix(data) not in TABLE_SUFFIXES:
+            if given := [name for name in columns.named.values() if name is not None]:
+                raise InputError(
+                    f"{data} is read as a text on each line, so it has no column {given[0]!r}. "
+                    "If it is a table, name it .csv or .tsv."
+                )
+            if "pair" in columns.trained:
+                raise InputError(
+                    f"The model was trained on pairs, and {data} has one text on each line. Give "
+                    f"it a table with the columns {list(columns.trained.values())}."
+                )
+            self._read = lambda: read_lines(data, encoding)
         else:
-            if opens:
-                sentences.words.append([])
-                sentences.tags.append([])
-            sentences.words[-1].append(cells[0])
-            sentences.tags[-1].append(cells[-1])
-            opens = False
-    if not sentences.words:
-        raise InputError(f"{path} has no sentences.")
-    return sentences
+            self._read = _table_texts(data, columns, encoding)
+
+    def __iter__(self) -> Iterator[Text]:
+        return iter(self._read())
 
 
-def read_texts(path: Path, columns: Columns, encoding: str = "utf-8") -> Iterator[Text]:
-    """Yields a text for each row of a table, sentence of a CoNLL file, or line, blank ones too."""
-    if suffix(path) in TABLE_SUFFIXES:
-        return (_text(cells) for _, cells in read_table(path, columns, encoding))
-    if suffix(path) in _CONLL_SUFFIXES:
-        return map(" ".join, _read_conll(path, encoding).words)
-    return read_lines(path, encoding)
+def _sentences(words: list[list[str]]) -> Iterator[str]:
+    characters = by_character(words)
+    return (join_words(sentence, characters=characters)[0] for sentence in words)
+
+
+def _table_texts(data: Any, columns: Columns, encoding: str) -> Callable[[], Iterable[Text]]:
+    table = Table(data, columns, encoding)
+    typed = not isinstance(data, Path) or suffix(data) in TYPED_SUFFIXES
+    text = columns.find(table.header).get("text")
+    if typed and (text is None or any(isinstance(cell, list) for cell in table.sample(text)[:1])):
+        lists = Table(data, _of_words(columns), encoding)
+        if _holds_lists(lists, _of_words(columns)):
+            lists.announce()
+            return lambda: _sentences([_words(lists, n, c["words"], "words") for n, c in lists])
+    if table.header:
+        table.announce()
+    return lambda: (_text(cells) for _, cells in table)

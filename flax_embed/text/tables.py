@@ -1,155 +1,225 @@
-"""Named columns from CSV, TSV, JSON Lines and Parquet files, as a stream."""
+"""The one reader of tables: CSV, TSV, JSON, Parquet and data frames, as a stream of rows."""
 
-import csv
 import itertools
+import json
+import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from flax_embed.errors import InputError
-from flax_embed.text.files import check_file, read_lines, read_records, suffix, well_formed
+from flax_embed.text.columns import USUAL_NAMES, Columns, fold, listing
+from flax_embed.text.delimited import Delimited
+from flax_embed.text.files import (
+    check_file,
+    codec,
+    is_json_array,
+    read_records,
+    suffix,
+    well_formed,
+)
 
-RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *RECORD_SUFFIXES)
+logger = logging.getLogger(__name__)
 
-USUAL_NAMES = {
-    "text": ("text", "sentence", "sentence1", "text_a", "premise", "review", "content"),
-    "pair": ("text_pair", "sentence2", "text_b", "hypothesis"),
-    "label": ("label", "score", "class", "category", "target"),
-}
-_HEADER_WITHIN = 20  # Rows of title that may stand above the header.
-_LONGEST_CELL = 2**31 - 1
+TYPED_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+"""Of the tables whose cells may be lists."""
+TABLE_SUFFIXES = (".csv", ".tsv", *TYPED_SUFFIXES)
+_SAMPLE_ROWS = 50
 
-Columns = Mapping[str, str | None]
-"""Each wanted role ("text", "pair", "label") and its column's name, or None for a usual name."""
 Row = tuple[int, dict[str, Any]]
+"""A row's number in `unit`s, and its cells by role."""
 
 
-def read_table(path: Path, columns: Columns, encoding: str = "utf-8") -> Iterator[Row]:
-    """Yields each row's line number and its cells by role. An unnamed "pair" may be absent."""
-    if suffix(path) == ".parquet":
-        rows = _parquet(path, columns)
-    elif suffix(path) in RECORD_SUFFIXES:
-        rows = _records(path, columns, encoding)
-    else:
-        rows = _delimited(path, columns, encoding)
-    for number, cells in rows:
-        for role in cells.keys() - {"label"}:
-            if isinstance(cells[role], dict | list):
-                raise InputError(f"{path}, line {number}: the {role} is not text.")
-            cells[role] = "" if cells[role] is None else well_formed(str(cells[role])).strip()
-        yield number, cells
+class _Source(Protocol):
+    """One format of table."""
+
+    header: list[str]
+    unit: str
+
+    def rows(self, names: Mapping[str, str]) -> Iterator[Row]: ...
 
 
-def _find(header: Sequence[str], columns: Columns) -> dict[str, int]:
-    folded, found = [name.strip().casefold() for name in header], {}
-    for role, name in columns.items():
-        candidates = USUAL_NAMES[role] if name is None else (name.strip().casefold(),)
-        if match := next((c for c in candidates if c in folded), None):
-            found[role] = folded.index(match)
-    return found
+class Table:
+    """The wanted columns of a file, or of a data frame or a dictionary of columns.
 
+    Iterating gives every row, empty ones too, with its texts as strings.
+    """
 
-def _require(where: str, header: Sequence[str], columns: Columns) -> dict[str, int]:
-    found = _find(header, columns)
-    for role, name in columns.items():
-        wanted = name or " or ".join(USUAL_NAMES[role][:2])
-        if role not in found and (role != "pair" or name is not None):
-            raise InputError(
-                f"{where} has no column named {wanted}; it has {[cell[:30] for cell in header]}. "
-                f"Name one with `--{role}-column`."
-            )
-        if role in found and header.count(header[found[role]]) > 1:
-            raise InputError(f"{where} has two columns named {header[found[role]]!r}.")
-    return found
+    def __init__(self, data: Any, columns: Columns, encoding: str = "utf-8") -> None:
+        self.name = str(data) if isinstance(data, Path) else f"the {type(data).__name__}"
+        self._columns, self._encoding = columns, encoding
+        self._source: _Source
+        if not isinstance(data, Path):
+            self._source = _Frame(data)
+        elif suffix(data) == ".parquet":
+            self._source = _Parquet(data)
+        elif suffix(data) in TYPED_SUFFIXES:
+            self._source = _Records(data, encoding)
+        else:
+            self._source = Delimited(data, columns, encoding)
+        self.header = self._source.header
 
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """The name of each role's column."""
+        return self._columns.choose(self.name, self.header, self.sample)
 
-def _parquet(path: Path, columns: Columns) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
+    def sample(self, name: str) -> list[Any]:
+        """Returns a column's first few cells."""
+        rows = itertools.islice(self._source.rows({"any": name}), _SAMPLE_ROWS)
+        return [cells["any"] for _, cells in rows]
 
-    check_file(path)
-    try:
-        file = pyarrow.parquet.ParquetFile(path)
-        header = file.schema_arrow.names
-        names = {role: header[i] for role, i in _require(str(path), header, columns).items()}
-        batches = file.iter_batches(4096, columns=list(names.values()))
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield number, {role: row[name] for role, name in names.items()}
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a Parquet file that can be read: {error}") from None
+    def class_names(self, name: str) -> list[str]:
+        """Returns what a column's numbers stand for, if the file says."""
+        return self._source.class_names(name) if isinstance(self._source, _Parquet) else []
 
+    def place(self, number: int) -> str:
+        """Spells where a row is, for a message."""
+        return f"{self.name}, {self._source.unit} {number}"
 
-def _records(path: Path, columns: Columns, encoding: str) -> Iterator[Row]:
-    for number, record in read_records(path, encoding):
-        fields = record if isinstance(record, dict) else {"text": record}
-        found, values = (
-            _require(f"{path}, line {number},", list(fields), columns),
-            list(fields.values()),
-        )
-        yield number, {role: values[index] for role, index in found.items()}
+    def announce(self) -> None:
+        """Says which columns are read, and which are left."""
+        taken = ", ".join(f"{role} from {name!r}" for role, name in self.names.items())
+        left = [name for name in self.header if name.strip() and name not in self.names.values()]
+        logger.info("%s: %s%s", self.name, taken, f"; not using {listing(left)}" if left else "")
 
-
-def _parse(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(
-        (line + "\n" for line in lines),
-        delimiter=delimiter,
-        quoting=quoting,
-        strict=True,
-        skipinitialspace=True,
-    )
-    start = 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield start, cells
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise csv.Error(f"line {start}: {error}") from None
-
-
-def _locate_header(path: Path, columns: Columns, encoding: str) -> tuple[int, str, list[str]]:
-    """Returns the number, delimiter and cells of the first line that names the most columns."""
-    top = itertools.islice(read_lines(path, encoding), _HEADER_WITHIN)
-    delimiters = "\t,;" if suffix(path) == ".tsv" else ",;\t"
-    candidates = [
-        (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-        for number, line in enumerate(top, 1)
-        for delimiter in sorted(delimiters, key=line.count, reverse=True)
-        if line.strip()
-    ]
-    if not candidates:
-        raise InputError(f"{path} has no header in its first {_HEADER_WITHIN} lines.")
-    return max(candidates, key=lambda candidate: len(_find(candidate[2], columns)))
-
-
-def _delimited(path: Path, columns: Columns, encoding: str) -> Iterator[Row]:
-    csv.field_size_limit(_LONGEST_CELL)
-    skipped, delimiter, header = _locate_header(path, columns, encoding)
-    found = _require(str(path), header, columns)
-    least = max(index for index, name in enumerate(header) if name.strip()) + 1
-
-    def body(quoted: bool) -> Iterator[tuple[int, list[str]]]:
-        lines = enumerate(read_lines(path, encoding), 1)
-        for number, cells in _parse((line * (n > skipped) for n, line in lines), delimiter, quoted):
-            if len(cells) < least or any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(f"line {number}: {len(cells)} cells under {len(header)} headings")
+    def __iter__(self) -> Iterator[Row]:
+        if not self.header:
+            return
+        texts = self.names.keys() & {"text", "pair"}
+        for number, cells in self._source.rows(self.names):
+            for role in texts:
+                cells[role] = self.text(cells[role], number, role)
             yield number, cells
 
-    def count(quoted: bool) -> int:
-        try:
-            return sum(1 for _ in body(quoted))
-        except csv.Error:
-            return -1
+    def text(self, cell: Any, number: int, role: str) -> str:
+        """Returns a cell as text. A missing value is empty."""
+        if isinstance(cell, bytes):
+            try:
+                cell = codec(self._encoding).codec_info.decode(cell)[0]
+            except UnicodeDecodeError as error:
+                raise InputError(
+                    f"{self.place(number)}: the {role} is not valid {error.encoding}. "
+                    "Name its encoding with `--encoding`."
+                ) from None
+        if isinstance(cell, str):
+            return well_formed(cell).strip()
+        if isinstance(cell, Iterable):
+            raise InputError(f"{self.place(number)}: the {role} is a {type(cell).__name__}.")
+        missing = cell is None or (isinstance(cell, float) and math.isnan(cell))
+        return "" if missing else str(cell)
 
-    # Spreadsheets quote the cells of a tab-separated file and data sets do not, so that there a
-    # quote mark is text. Quotes count unless they would merge or break rows.
-    quoted = delimiter != "\t" or count(quoted=True) >= count(quoted=False)
-    try:
-        for number, cells in body(quoted):
-            yield number, {role: cells[index] for role, index in found.items()}
-    except csv.Error as error:
+
+def read_table(
+    path: Path, columns: Mapping[str, str | None], encoding: str = "utf-8"
+) -> Iterator[Row]:
+    """Yields a file's rows, for the roles and names of `Columns.named`."""
+    return iter(Table(path, Columns(columns), encoding))
+
+
+def is_frame(data: object) -> bool:
+    """Whether iterating over `data` would give column names or records, and not texts."""
+    return isinstance(data, Mapping) or any(
+        hasattr(type(data), name) for name in ("columns", "column_names")
+    )
+
+
+class _Frame:
+    """Columns in memory: a dictionary, or a table of pandas, Polars, Arrow or `datasets`."""
+
+    unit = "row"
+
+    def __init__(self, data: Any) -> None:
+        keys = data if isinstance(data, Mapping) else _column_names(data)
+        self._data, self._keys = data, {str(key): key for key in keys}
+        self.header = [str(key) for key in keys]
+
+    def _column(self, name: str) -> Sequence[Any]:
+        column = self._data[self._keys[name]]
+        if isinstance(column, str | bytes | Mapping) or not isinstance(column, Iterable):
+            raise InputError(f"The column {name!r} is a {type(column).__name__}, not a list.")
+        if hasattr(column, "isna"):  # pandas has several kinds of missing value.
+            return column.astype(object).mask(column.isna(), None).tolist()  # type: ignore[attr-defined]
+        return column.to_pylist() if hasattr(column, "to_pylist") else list(column)
+
+    def rows(self, names: Mapping[str, str]) -> Iterator[Row]:
+        columns = [self._column(name) for name in names.values()]
+        if len(set(map(len, columns))) > 1:
+            raise InputError(f"The columns {list(names.values())} differ in length.")
+        for number, cells in enumerate(zip(*columns, strict=True)):
+            yield number, dict(zip(names, cells, strict=True))
+
+
+def _column_names(frame: Any) -> list[Any]:
+    return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
+
+
+class _Parquet:
+    unit = "row"
+
+    def __init__(self, path: Path) -> None:
+        import pyarrow.parquet
+
+        check_file(path)
+        self._path = path
+        with self._reading():
+            self._file = pyarrow.parquet.ParquetFile(path)
+            self.header = self._file.schema_arrow.names
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        import pyarrow
+
+        try:
+            yield
+        except pyarrow.ArrowException as error:
+            message = f"{self._path} is not a Parquet file that can be read: {error}"
+            raise InputError(message) from None
+
+    def rows(self, names: Mapping[str, str]) -> Iterator[Row]:
+        with self._reading():
+            batches = self._file.iter_batches(4096, columns=list(names.values()))
+            for number, row in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
+                yield number, {role: row[name] for role, name in names.items()}
+
+    def class_names(self, name: str) -> list[str]:
+        """The `datasets` library keeps them in the file's metadata."""
+        stored = json.loads((self._file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        feature = stored.get("info", {}).get("features", {}).get(name, {})
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return [str(name) for name in feature.get("names", [])]
+
+
+class _Records:
+    """JSON records, whose keys may differ. The header is the keys of the first few."""
+
+    def __init__(self, path: Path, encoding: str) -> None:
+        self._path, self._encoding = path, encoding
+        self.unit = "record" if is_json_array(path, encoding) else "line"
+        keys = [key for _, r in itertools.islice(self._records(), _SAMPLE_ROWS) for key in r]
+        self.header = list({fold(key): key for key in keys}.values())
+
+    def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, record in read_records(self._path, self._encoding):
+            yield number, record if isinstance(record, dict) else {"text": record}
+
+    def rows(self, names: Mapping[str, str]) -> Iterator[Row]:
+        for number, record in self._records():
+            yield number, {r: self._cell(number, record, r, name) for r, name in names.items()}
+
+    def _cell(self, number: int, record: dict[str, Any], role: str, name: str) -> Any:
+        if name in record:
+            return record[name]
+        folded = {fold(key): value for key, value in record.items()}
+        usual = USUAL_NAMES.get(role, ())
+        for key in (fold(name), *(usual if role == "text" and fold(name) in usual else ())):
+            if key in folded:
+                return folded[key]
+        if role in ("any", "pair") or not record:  # Some writers leave out what is empty.
+            return None
         raise InputError(
-            f"{path}, {error}. Quote any cell that holds {delimiter!r} or '\"'."
-        ) from None
+            f"{self._path}, {self.unit} {number}, has no {name!r}; it has {listing(list(record))}."
+        )

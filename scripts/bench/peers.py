@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from flax_embed.text.entities import entity_f1
+from flax_embed.text.columns import Columns
+from flax_embed.text.entities import Scheme, entity_f1
 from flax_embed.text.files import read_lines
 from flax_embed.text.labelled import TaggedSentences, read_labelled
 
@@ -75,7 +76,7 @@ def finetune(name: str, train: str, valid: str, rate: str) -> None:
 
     torch.manual_seed(0)
     data: Any = [
-        read_labelled(Path(path), {"text": None, "label": None}) for path in (train, valid)
+        read_labelled(Path(path), Columns({"text": None, "label": None})) for path in (train, valid)
     ]
     tagging = isinstance(data[0], TaggedSentences)
     names = sorted(
@@ -111,9 +112,9 @@ def finetune(name: str, train: str, valid: str, rate: str) -> None:
         pairs = [pair for guesses, labels in outputs for pair in zip(guesses, labels, strict=True)]
         if not tagging:
             return float(np.mean([guess == label for guess, label in pairs]))
-        return entity_f1(
-            [[names[i] for i in guess[labels >= 0]] for guess, labels in pairs], data[1].tags
-        )
+        entities = Scheme(data[0].classes() | data[1].classes()).entities
+        guesses = ([names[i] for i in guess[labels >= 0]] for guess, labels in pairs)
+        return entity_f1(map(entities, guesses), map(entities, data[1].tags))
 
     scores, bfloat16 = [], fastest_precision() == "bfloat16"
     batches = (batch for _ in range(steps) for batch in training)

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 
 import pyarrow
 import pyarrow.parquet
@@ -8,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flax_embed as fe
-from flax_embed.text.entities import entities, entity_f1
-from flax_embed.text.labelled import read_labelled, read_texts
+from flax_embed.text.columns import Columns
+from flax_embed.text.labelled import read_labelled
 
 USUAL = dict.fromkeys(("text", "pair", "label"))
 
 
 def read(folder, name, content, **columns):
     (folder / name).write_bytes(content.encode())
-    return read_labelled(folder / name, USUAL | columns)
+    return read_labelled(folder / name, Columns(USUAL | columns))
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_parquet_pairs_and_named_columns(tmp_path):
     pyarrow.parquet.write_table(
         pyarrow.table({"q": ["a", None], "r": ["b", "c"], "y": [0.5, 2]}), tmp_path / "a.parquet"
     )
-    table = read_labelled(tmp_path / "a.parquet", {"text": "Q", "pair": "r", "label": "y"})
+    table = read_labelled(tmp_path / "a.parquet", Columns({"text": "Q", "pair": "r", "label": "y"}))
     assert (table.texts, table.numbers(), table.task) == (
         [("a", "b"), ("", "c")],
         [0.5, 2],
@@ -120,27 +121,112 @@ def test_one_label_typed_two_ways_is_refused(tmp_path, first, second):
         read(tmp_path, "a.csv", f"text,label\na,{first}\nb,{second}\n").classes()
 
 
-def test_conll_with_spaces_extra_columns_and_markers(tmp_path):
-    data = read(
-        tmp_path, "a.CONLL", "-DOCSTART- -X- O\n\n# id = 1\nParis NNP  B-LOC\r\n#\tO\n\n\n猫\tO"
-    )
-    assert (data.words, data.tags) == ([["Paris", "#"], ["猫"]], [["B-LOC", "O"], ["O"]])
+@pytest.mark.parametrize(
+    ("header", "row", "expected"),
+    [
+        ("index question sentence label", "0|Who?|Me.|a", ("Who?", "Me.")),
+        ("id question1 question2 label", "0|Who?|Why?|a", ("Who?", "Why?")),
+        ("question text sentence label", "Who?|Hi.|Me.|a", "Hi."),
+        (
+            "author date review label",
+            "Jane Austen|4 Jan 2027|It is very good.|a",
+            "It is very good.",
+        ),
+        ("text score label", "Hi.|3|a", "Hi."),
+    ],
+)
+def test_the_columns_that_are_taken_are_said(tmp_path, caplog, header, row, expected):
+    caplog.set_level("INFO", "flax_embed")
+    table = read(tmp_path, "a.tsv", header.replace(" ", "\t") + "\n" + row.replace("|", "\t"))
+    assert (table.texts, table.labels) == ([expected], ["a"])
+    assert all(repr(name) in caplog.text for name in header.split())
 
 
-def test_blank_lines_keep_their_place_among_texts(tmp_path):
-    (tmp_path / "a.txt").write_text("a\n\nb\u2028c\n")
-    assert list(read_texts(tmp_path / "a.txt", USUAL)) == ["a", "", "b\u2028c"]
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("review,content,label\na,b,1\n", "'review' or 'content' could be the text"),
+        ("query,sentence,label\na,b,1\n", "'sentence' or 'query' could be the text"),
+        ("q,sentence,label\nWho is it?,b,1\nWhy is it?,c,0\n", "'q' could be the text"),
+        ("标题,content,label\n今天天气很好,b,1\n明天可能下雨,c,0\n", "'标题' could be the text"),
+        ("text,score,class\na,1,2\n", "'score' or 'class' could be the label"),
+        ("type,body\nask,a\nreview,b\nask,c\n", r"no column named text.*'type', 'body'"),
+        ("type,body\nask,a\ntext,b\nask,c\n", r"no column named text.*'type', 'body'"),
+        ("body\na\nreview\nc\n", r"no column named text.*'body'"),
+        ("text,label\na,1\nlabel,text\n2,b\n", "line 3, is a second header"),
+    ],
+)
+def test_a_column_that_is_in_doubt_is_asked_for(tmp_path, content, message):
+    with pytest.raises(fe.InputError, match=message):
+        read(tmp_path, "a.csv", content)
 
 
-def test_entities_in_other_schemes_and_their_f1():
-    assert entities(["S-A", "B-A", "E-A", "I-B", "I-A", "NOUN"]) == [
-        ("A", 0, 0),
-        ("A", 1, 2),
-        ("B", 3, 3),
-        ("A", 4, 4),
-        ("NOUN", 5, 5),
-    ]
-    # One of two guesses is right, and one of three entities is found.
-    assert entity_f1(
-        [["B-A", "O", "B-B"], ["O"]], [["B-A", "I-A", "B-B"], ["B-A"]]
-    ) == pytest.approx(0.4)
+def test_a_named_column_settles_the_doubt(tmp_path):
+    assert read(tmp_path, "a.csv", "review,content,label\na,b,1\n", text="content").texts == ["b"]
+
+
+@pytest.mark.parametrize("second", ["text,label", '\ufeff"Text","Label"'])
+def test_the_header_of_a_file_that_was_joined_on_is_no_example(tmp_path, second):
+    assert read(tmp_path, "a.csv", f"text,label\na,x\n{second}\nb,y\n").labels == ["x", "y"]
+
+
+def with_labels(folder, labels):
+    content = io.StringIO()
+    csv.writer(content).writerows([("text", "label"), *(("a", label) for label in labels)])
+    return read(folder, "a.csv", content.getvalue())
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [
+        ([1, 2, 3, 4, 5] * 9, "classification"),
+        ([1, 2, 3, "other"] * 9, "classification"),
+        (["18-25", "26-40"] * 9, "classification"),
+        (["Arts, Culture", "Arts, Media", "None"] * 9, "classification"),
+        (["0,18", "3", "2,5"] * 9, "regression"),
+        (["−0.5", "1"] * 9, "regression"),
+        (range(1000, 9000, 37), "regression"),
+    ],
+)
+def test_labels_that_leave_no_doubt_give_the_task(tmp_path, labels, task):
+    assert with_labels(tmp_path, labels).task == task
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ([*range(77)] * 9, "77 whole numbers.*--task"),
+        ([*range(100, 900, 7)] * 9, "--task"),
+        (range(100, 900, 40), "--task"),
+        ([1, 2, 3, "n/a", 4, 5], "line 5: the label 'n/a'"),
+        ([0.5, 1.5, "#DIV/0!"], "line 4"),
+        (["12.5%", "3%"], "line 2: the label '12.5%'"),
+        (["$1,250.50", "$3"], "line 2: the label"),
+        (["1.5 kg", "2.25 kg"], "line 2: the label"),
+        (["0,18", "3", "2,7,9"], "line 4: '2,7,9' looks like several"),
+        (["loan", "card|fee"], "line 3.*several"),
+        (["card", "card; fee"], "line 3.*several"),
+        (["['a', 'b']", "['b']"], "line 2.*several"),
+    ],
+)
+def test_labels_that_are_in_doubt_are_an_error(tmp_path, labels, message):
+    table = with_labels(tmp_path, labels)
+    with pytest.raises(fe.InputError, match=message):
+        table.numbers() if table.task == "regression" else None
+
+
+def test_a_minus_sign_is_read(tmp_path):
+    assert with_labels(tmp_path, ["−0.5", "1"]).numbers() == [-0.5, 1]
+
+
+@pytest.mark.parametrize(("label", "message"), [("NaN", "got nan"), ('["a"]', "Multi-label")])
+def test_a_json_label_that_is_not_one_value_is_named(tmp_path, label, message):
+    content = f'{{"text": "a", "label": 1}}\n{{"text": "b", "label": {label}}}'
+    with pytest.raises(fe.InputError, match=f"line 2.*{message}"):
+        read(tmp_path, "a.jsonl", content)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_a_table(tmp_path, indent):
+    records = [{"text": "a", "label": "x"}, {"text": "b", "label": "y"}]
+    assert read(tmp_path, "a.json", json.dumps(records, indent=indent)).texts == ["a", "b"]

@@ -1,0 +1,152 @@
+"""CSV and TSV files as people save them: any separator, a title on top, several joined."""
+
+import csv
+import itertools
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flax_embed.errors import InputError
+from flax_embed.text.columns import USUAL_NAMES, Columns, fold
+from flax_embed.text.files import numbered_lines, suffix
+
+_HEADER_WITHIN = 20  # Lines, since a title may stand above the header.
+_LONGEST_HEADER = 1 << 20
+_LONGEST_CELL = 2**31 - 1
+_HEADINGS = {
+    "id",
+    "idx",
+    "index",
+    *USUAL_NAMES["text"],
+    *USUAL_NAMES["pair"],
+    *USUAL_NAMES["label"],
+}
+
+
+class _Line(NamedTuple):
+    number: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def width(self) -> int:
+        """The number of cells, less empty ones at the end."""
+        return max((place for place, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
+
+
+class Delimited:
+    """A file of separated cells. Its rows are those that pandas counts, less repeated headers."""
+
+    unit = "line"
+
+    def __init__(self, path: Path, columns: Columns, encoding: str) -> None:
+        csv.field_size_limit(_LONGEST_CELL)
+        self.path, self.encoding = path, encoding
+        self._header = _locate_header(path, columns, encoding)
+        self.header = self._header.cells
+
+    def rows(self, names: Mapping[str, str]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yields each row's line, and its cell in each of the named columns."""
+        places = {role: self.header.index(name) for role, name in names.items()}
+        try:
+            for number, cells in self._body(self._quoted):
+                yield number, {role: cells[place] for role, place in places.items()}
+        except csv.Error as error:
+            raise InputError(
+                f"{self.path}, {error}. Quote any cell that holds {self._header.delimiter!r} "
+                "or '\"'."
+            ) from None
+
+    @cached_property
+    def _quoted(self) -> bool:
+        """Spreadsheets quote the cells of a tab-separated file and data sets do not.
+
+        There, quote marks are text if quoting would break rows, or merge what look like whole
+        ones. With one column every line looks whole, so that says nothing.
+        """
+
+        def count(quoted: bool) -> int:
+            try:
+                return sum(1 for _ in self._body(quoted))
+            except csv.Error:
+                return -1
+
+        if self._header.delimiter != "\t":
+            return True
+        return count(quoted=True) >= (0 if self._header.width == 1 else count(quoted=False))
+
+    def _body(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+        width, headings = self._header.width, [fold(name) for name in self.header]
+        known = set(headings)
+        for number, cells in self._parse(quoted):
+            if not any(cell.strip() for cell in cells):
+                cells = [""] * width
+            elif len(cells) < width or any(cell.strip() for cell in cells[len(headings) :]):
+                raise csv.Error(f"line {number}: {len(cells)} cells under {len(headings)} headings")
+            elif width > 1 and all(len(c) < 200 and fold(c) in known for c in cells[:width]):
+                again = [fold(cell) for cell in cells[:width]]
+                if again == headings[:width]:
+                    continue
+                if sorted(again) == sorted(headings[:width]):
+                    raise InputError(
+                        f"{self.path}, line {number}, is a second header, in another order. "
+                        "Give all rows the same order of columns."
+                    )
+            yield number, cells
+
+    def _parse(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+        """Yields the rows below the header. A blank line is none, but `""` and `,` are."""
+        delimiter, start = self._header.delimiter, self._header.number + 1
+        blank = False
+
+        def lines() -> Iterator[str]:
+            nonlocal blank
+            below = itertools.islice(numbered_lines(self.path, self.encoding), start - 1, None)
+            for _, line in below:
+                blank = (not line or line.isspace()) and delimiter not in line
+                yield line + "\n"
+
+        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        reader = csv.reader(
+            lines(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True
+        )
+        number = start
+        try:
+            for cells in reader:
+                if not blank:
+                    yield number, cells
+                number = start + reader.line_num
+        except csv.Error as error:
+            raise csv.Error(f"line {number}: {error}") from None
+
+
+def _locate_header(path: Path, columns: Columns, encoding: str) -> _Line:
+    """Returns the first line that names the most columns, if only titles stand above it."""
+    top = [
+        (number, line[:_LONGEST_HEADER])
+        for number, line in itertools.islice(numbered_lines(path, encoding), _HEADER_WITHIN)
+    ]
+    delimiters = "\t,;" if suffix(path) == ".tsv" else ",;\t"
+    lines = [
+        _Line(n, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+        for n, line in top
+        for delimiter in sorted(delimiters, key=line.count, reverse=True)
+        if line.strip(delimiters + " ")
+    ]
+    if not lines:
+        raise InputError(f"{path} has no header in its first {_HEADER_WITHIN} lines.")
+    best = max(lines, key=lambda line: len(columns.find(line.cells)))
+    given = {fold(name) for name in [*columns.named.values(), *columns.trained.values()] if name}
+    if columns.first_usual or len((_HEADINGS | given) & set(map(fold, best.cells))) > 1:
+        return best
+    # One known name may be a mere cell, such as "review", under a header that has none.
+    above = [line for line in lines if line.number < best.number]
+    if best.width > 1:
+        rivals = [line for line in above if line.delimiter == best.delimiter]
+        rivals = [line for line in rivals if line.width >= best.width and line.cells[0] != "sep="]
+    else:
+        set_apart = not above or above[-1].number < best.number - 1
+        titled = bool(above) and above[0].number == above[-1].number and " " in above[0].cells[0]
+        rivals = [] if set_apart or titled else above
+    return rivals[0] if rivals and not given & set(map(fold, best.cells)) else best

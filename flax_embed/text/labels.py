@@ -1,0 +1,117 @@
+"""What a column of labels is: classes, numbers, or something that the user must settle."""
+
+import collections
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+
+from flax_embed.errors import InputError
+from flax_embed.options import LabelledTask
+
+Place = Callable[[int], str]
+"""From a label's index to where it stands in its file."""
+
+_MOST_CLASSES = 50  # More whole numbers than this may be quantities.
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+# A number with a unit, a currency or grouped digits.
+_QUANTITY = re.compile(r"[<>~]?[+-]?[$€£¥]? ?[+-]?\d[\d.,' ]*(%|[$€£¥元]|(?<=\.\d)\d* ?[^\W\d]+)?")
+_MISSING = re.compile(r"(?i)#?n/?a|<na>|nan|null|none|nil|[+-]?inf(inity)?|#[\w/]+[!?]|[-–—?.]+")
+_SEPARATOR = re.compile(r"[,;|、]|(?<=\d) (?=\d)")
+
+
+def tidy(label: str) -> str:
+    """Returns a number in ASCII, and any other label as it is.
+
+    >>> tidy("−０.5"), tidy("Ａ")
+    ('-0.5', 'Ａ')
+    """
+    narrow = unicodedata.normalize("NFKC", label).replace("−", "-").replace("–", "-")
+    return narrow if _NUMBER.fullmatch(narrow) else label
+
+
+def guess_task(labels: Sequence[str], place: Place) -> LabelledTask:
+    """Returns the task that the labels leave no doubt about, or raises."""
+    counts = collections.Counter(labels)
+    if strays := [label for label in counts if not _NUMBER.fullmatch(label)]:
+        _refuse_several(labels, place)
+        quantities = [label for label in counts if _NUMBER.fullmatch(label) or _is_quantity(label)]
+        if 2 * sum(counts[label] for label in quantities) < len(labels):
+            return "classification"
+        codes = all(re.fullmatch(r"[+-]?\d+", label) for label in quantities)
+        if codes and len(quantities) <= _MOST_CLASSES and not any(map(_MISSING.fullmatch, strays)):
+            return "classification"  # Such as 1, 2, 3 and "other".
+        return "regression"  # `numbers` then names the stray cell.
+
+    values = {float(label.replace(",", ".")) for label in counts}
+    if not all(value.is_integer() for value in values):
+        return "regression"
+    recurring = len(labels) >= 2 * len(values)
+    if len(values) <= (_MOST_CLASSES if recurring else 10):
+        return "classification"
+    consecutive = min(values) in (0, 1) and max(values) - min(values) < len(values)
+    if len(values) > _MOST_CLASSES and len(labels) < 5 * len(values) and not consecutive:
+        return "regression"
+    raise InputError(
+        f"{place(0)} and below: the labels are {len(values):,} whole numbers from "
+        f"{min(values):.0f} to {max(values):.0f}, which could be classes or quantities. "
+        "Pass `--task classification` or `--task regression`."
+    )
+
+
+def _is_quantity(label: str) -> bool:
+    return bool(_QUANTITY.fullmatch(unicodedata.normalize("NFKC", label).replace("−", "-")))
+
+
+def _refuse_several(labels: Sequence[str], place: Place) -> None:
+    """A cell holds several labels if it has a bar, or a part that also stands elsewhere."""
+    cells = {label: unicodedata.normalize("NFKC", label) for label in dict.fromkeys(labels)}
+    parts = {
+        label: [part.strip(" '\"[]()") for part in _SEPARATOR.split(cell)]
+        for label, cell in cells.items()
+    }
+    positions = collections.defaultdict(set)
+    for names in parts.values():
+        for position, name in enumerate(names):
+            positions[name].add(position if len(names) > 1 else None)
+    for label, names in parts.items():
+        grouped = re.fullmatch(r"\D?\d{1,3}([, ]\d{3})+(\.\d+)?\D?", label)
+        if len(names) < 2 or grouped or _NUMBER.fullmatch(label):
+            continue
+        numbers = len(names) > 2 and all(map(str.isdigit, names))
+        if "|" in cells[label] or numbers or any(len(positions[name]) > 1 for name in names):
+            raise InputError(
+                f"{place(labels.index(label))}: {label!r} looks like several labels, and "
+                "multi-label training is not supported. If each cell names one class, pass "
+                "`--task classification`."
+            )
+
+
+def class_names(labels: Sequence[str], place: Place) -> set[str]:
+    """Returns the distinct labels. Two that look like one name typed two ways are an error."""
+    spellings: dict[str, str] = {}
+    for label in dict.fromkeys(labels):
+        folded = re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
+        if spellings.setdefault(folded, label) != label:
+            raise InputError(
+                f"{place(labels.index(label))}, has the label {label!r}, and an earlier one "
+                f"{spellings[folded]!r}. Spell them alike, or clearly apart."
+            )
+    return set(spellings.values())
+
+
+def numbers(labels: Sequence[str], place: Place) -> list[float]:
+    """Returns the labels as numbers. A comma marks decimals unless it may group thousands."""
+    for index, label in enumerate(labels):
+        if not _NUMBER.fullmatch(label) or not math.isfinite(float(label.replace(",", "."))):
+            raise InputError(
+                f"{place(index)}: the label {label!r} is not a plain number. Correct or delete it; "
+                "or, if the labels are names, pass `--task classification`."
+            )
+    commas = [label for label in labels if "," in label]
+    if commas and all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", label) for label in commas):
+        raise InputError(
+            f"{place(labels.index(commas[0]))}: the comma in {commas[0]!r} may mark decimals or "
+            "thousands. Write the numbers with a decimal point and no grouping."
+        )
+    return [float(label.replace(",", ".")) for label in labels]

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import logging
 import math
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from flax_embed.errors import InputError
 from flax_embed.hardware import Hardware
 from flax_embed.hub.inputs import InputRules
 from flax_embed.inference.model import Model, load
-from flax_embed.jobs import starting, supervised
+from flax_embed.jobs import starting, supervised, tagging
 from flax_embed.jobs.fitting import start_devices, whole_batch
 from flax_embed.jobs.run_folder import RunFolder, claim
 from flax_embed.jobs.running import Course, gentle_optimizer, run
@@ -33,6 +34,7 @@ from flax_embed.storage import PathLike
 from flax_embed.text.columns import Columns
 from flax_embed.text.entities import Scheme
 from flax_embed.text.labelled import Labelled, LabelledTexts, TaggedSentences, read_labelled
+from flax_embed.text.retiring import without_tokens
 from flax_embed.training.loop import Progress
 
 logger = logging.getLogger(__name__)
@@ -115,6 +117,12 @@ def _began_in_format_2(folder: RunFolder[Any]) -> bool:
     return folder.recall("first_format", lambda: folder.format) <= 2
 
 
+def _recall_numbers(
+    folder: RunFolder[Any], name: str, choose: Callable[[], Iterable[int]]
+) -> list[int]:
+    return list(map(int, folder.recall(name, lambda: " ".join(map(str, choose()))).split()))
+
+
 def _read(
     folder: RunFolder[FinetuneSettings], train: Path, valid: Path | None
 ) -> tuple[LabelledTask, Labelled, Labelled, Labelled]:
@@ -144,16 +152,14 @@ def _hold_out(
     if len(data) < 2:
         raise InputError(f"{data.path} has one example: too few to hold any out. Pass `--valid`.")
 
-    def choose() -> str:
+    def choose() -> np.ndarray:
         if isinstance(data, TaggedSentences) or _began_in_format_2(folder):
-            indices = random_tenth(len(data))
-        elif task == "regression":
-            indices = stratified_tenth(np.array(data.numbers()), classes=False)
-        else:
-            indices = stratified_tenth(np.array(data.labels, object), classes=True)
-        return " ".join(map(str, indices))
+            return random_tenth(len(data))
+        if task == "regression":
+            return stratified_tenth(np.array(data.numbers()), classes=False)
+        return stratified_tenth(np.array(data.labels, object), classes=True)
 
-    recorded = set(map(int, folder.recall("held_out", choose).split()))
+    recorded = set(_recall_numbers(folder, "held_out", choose))
     held_out = [index for index in range(len(data)) if index in recorded]
     logger.info("Held out %d of %d examples", len(held_out), len(data))
     rest = [index for index in range(len(data)) if index not in recorded]
@@ -176,11 +182,14 @@ def _prepare(
 
     if isinstance(data, TaggedSentences):
         scheme = Scheme(whole.classes())
-        sentences = list(supervised.tagged_tokens(data, scheme, reader, spaced=old))
+        if not old:
+            _retire_crossing_tokens(folder, model, data, scheme)
+            reader = model.reader()
+        sentences = list(tagging.tagged_tokens(data, scheme, reader, spaced=old))
         # Where the tokenizer divides or joins the file's words, it may need tags that they lack.
         needed = () if old else {tag for sentence in sentences for tag in sentence.tags}
         give_head(supervised.class_names(whole, needed))
-        examples = supervised.tagging_examples(sentences, model.config.labels, reader)
+        examples = tagging.tagging_examples(sentences, model.config.labels, reader)
     elif settings.task == "regression":
         values = np.array(data.numbers())
         if not old:
@@ -195,6 +204,17 @@ def _prepare(
         raise InputError(f"{data.path} holds no text that the tokenizer knows.")
     reader.report()
     return examples, scale
+
+
+def _retire_crossing_tokens(
+    folder: RunFolder[Any], model: Model, data: TaggedSentences, scheme: Scheme
+) -> None:
+    ids = _recall_numbers(
+        folder, "retired_tokens", lambda: tagging.crossing_tokens(data, scheme, model.reader())
+    )
+    if ids:
+        logger.info("Splitting %d tokens that cross the edges of entities", len(ids))
+    model.tokenizer = without_tokens(model.tokenizer, ids)
 
 
 def _course(

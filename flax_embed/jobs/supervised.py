@@ -1,21 +1,18 @@
 """Labelled data as a model trains on it."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from flax_embed.data.examples import Example, token_examples
+from flax_embed.data.examples import Example
 from flax_embed.errors import InputError
 from flax_embed.inference.texts import Reader
 from flax_embed.model import surgery
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
 from flax_embed.text.columns import listing
-from flax_embed.text.entities import Scheme, Span
-from flax_embed.text.labelled import Labelled, LabelledTexts, TaggedSentences
-from flax_embed.text.words import join_words
+from flax_embed.text.labelled import Labelled, LabelledTexts
 
 
 def class_names(data: Labelled, more: Iterable[str] = ()) -> tuple[str, ...]:
@@ -79,46 +76,3 @@ def text_examples(texts: LabelledTexts, labels: np.ndarray, reader: Reader) -> l
         for group, label in zip(groups, labels, strict=True)
         for example, _ in group
     ]
-
-
-class TaggedTokens(NamedTuple):
-    """A sentence's ids, the places at which `predict` will read a tag, and the right tags there."""
-
-    ids: np.ndarray
-    places: np.ndarray
-    tags: list[str]
-
-
-def tagged_tokens(
-    data: TaggedSentences, scheme: Scheme, reader: Reader, *, spaced: bool = False
-) -> Iterator[TaggedTokens]:
-    """Yields each sentence as `predict` would divide its raw text.
-
-    Most tokenizers tell "Paris ." from "Paris.". Files have the first and users' texts the second,
-    so every other sentence is written tight. `spaced` puts a space between all words instead.
-    """
-
-    def raw(index: int, words: list[str]) -> tuple[str, list[Span]]:
-        return join_words(words, characters=data.characters, tight=index % 2 == 1, spaced=spaced)
-
-    sentences = [raw(index, words) for index, words in enumerate(data.words)]
-    chunks = reader.tokenized_chunks(text for text, _ in sentences)
-    tokenized = (tokens for _, chunk in chunks for tokens in chunk)
-    for (text, spans), tags, tokens in zip(sentences, data.tags, tokenized, strict=True):
-        places, wanted = tokens.tagged_words(text)
-        yield TaggedTokens(tokens.ids, places, scheme.retag(tags, spans, wanted))
-
-
-def tagging_examples(
-    sentences: Iterable[TaggedTokens], labels: Sequence[str], reader: Reader
-) -> list[Example]:
-    """Returns every window of every sentence, with a target for each word."""
-    indices = {name: index for index, name in enumerate(labels)}
-    examples = []
-    for ids, places, tags in sentences:
-        # Only a run of format 2 can lack a label for a word's later parts.
-        known = [tag in indices for tag in tags]
-        wanted = [indices[tag] for tag in tags if tag in indices]
-        covering = reader.cover(len(ids))
-        examples += token_examples(reader.tokenizer, ids, covering, places[known], wanted)
-    return examples

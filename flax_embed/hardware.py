@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src import compilation_cache
 
 from flax_embed.allocation import host_memory
 from flax_embed.allocator import keep_freed_memory
-from flax_embed.caches import cache_folder
+from flax_embed.caches import ChecksummedCache, NoCacheError, cache_folder
 from flax_embed.options import Precision
 
 # cuBLAS adds a bias or the residual stream as it multiplies, which XLA's own products cannot. And
@@ -73,5 +75,20 @@ def tune_process() -> None:
     # Several processes go without the cache; `training.hosts.join` says why.
     cached = jax.config.values["jax_compilation_cache_dir"] is not None
     if not cached and not jax.distributed.is_initialized():
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        with suppress(NoCacheError):  # It only saves time.
+            _cache_programs(str(cache_folder("compiled")))
+
+
+def _cache_programs(folder: str) -> None:
+    open_cache = compilation_cache.get_file_cache
+
+    def open_checksummed(path: str) -> Any:
+        opened = open_cache(path)
+        return (ChecksummedCache(opened[0]), path) if opened and path == folder else opened
+
+    # JAX has no public way to supply a cache, or to drop an entry that it cannot read.
+    compilation_cache.get_file_cache = open_checksummed
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # XLA would keep a GPU's autotuning results there too, in files that no checksum covers.
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")

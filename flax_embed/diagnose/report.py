@@ -36,6 +36,17 @@ _GRADIENTS = {
 }
 
 
+def _template() -> str:
+    return (resources.files(__package__) / "report.html").read_text(encoding="utf-8")
+
+
+def is_report(path: Path) -> bool:
+    """Whether a file opens as every report does, up to its title."""
+    opening = _template().partition("{{")[0]
+    with path.open(encoding="utf-8") as file:
+        return file.read(len(opening)) == opening
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Report:
     """What the page shows. `name` spells a row; `map_points` bounds t-SNE's time."""
@@ -51,8 +62,7 @@ class Report:
 
     def write(self, path: Path) -> None:
         """Writes the page."""
-        source = (resources.files(__package__) / "report.html").read_text(encoding="utf-8")
-        page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
+        page = jinja2.Template(_template(), autoescape=True, trim_blocks=True).render(
             title=self.title, findings=self.findings, charts=self._charts(), points=self._map()
         )
         write_text(path, well_formed(page))

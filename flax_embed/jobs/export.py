@@ -12,6 +12,7 @@ from flax_embed.inference.model import Model
 from flax_embed.options import LongText, Pooling
 from flax_embed.storage import local_path, replacing
 from flax_embed.text.labelled import read_texts
+from flax_embed.text.overwriting import check_replaceable, holds_npy_vectors
 from flax_embed.text.vectors import write_word_vectors
 
 
@@ -30,6 +31,7 @@ def encode_file(
     """Streams a vector for each line or row of `file` into the `.npy` file `out`."""
     if local_path(out).suffix.lower() != ".npy":
         raise InputError(f"{out} must end in .npy.")
+    check_replaceable(out, "a vector file", holds_npy_vectors)
     # The header needs the count, and counting finds a damaged file before any work is done.
     total = sum(1 for _ in read_texts(file, {"text": text_column}, encoding))
     if not total:
@@ -59,8 +61,6 @@ def encode_file(
 def save_vectors(model: Model, out: Path) -> dict[str, Any]:
     """Writes the token table alone, a row for each token of the vocabulary."""
     tokenizer = model.tokenizer
-    if out.name.lower() == "vocab.txt" and out.exists():
-        raise InputError(f"{out} is a tokenizer's vocabulary. Choose another name.")
     table = np.asarray(model.encoder.embed.embedding[...])[: tokenizer.size]
     files = write_word_vectors(out, [tokenizer.token(i) for i in range(tokenizer.size)], table)
     return {"files": list(map(str, files)), "rows": len(table), "features": table.shape[1]}

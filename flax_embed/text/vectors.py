@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,9 +12,11 @@ import numpy as np
 from flax_embed.errors import InputError
 from flax_embed.storage import PathLike, local_path, replacing, write_text
 from flax_embed.text.files import open_bytes, suffix
+from flax_embed.text.overwriting import check_replaceable, holds_npy_vectors
 
 _BLOCK_BYTES = 1 << 24
 _HEADER = re.compile(rb"\s*(\d+)[ \t]+(\d+)\s*")
+_NUMBER = re.compile(rb"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
 _FASTTEXT_MODEL = (793712314).to_bytes(4, "little")
 
 Block = tuple[list[bytes], np.ndarray]
@@ -28,9 +31,13 @@ def read_word_vectors(path: PathLike) -> tuple[list[str], np.ndarray]:
     """
     path = Path(path)
     with open_bytes(path) as file:
-        first, number = file.readline().removeprefix(codecs.BOM_UTF8), 1
-        while first.isspace():
-            first, number = file.readline(), number + 1
+        top = file.readline().removeprefix(codecs.BOM_UTF8)
+        while top.isspace() and (line := file.readline()):
+            top += line
+        lines = top.splitlines()  # `readline` does not stop at a lone carriage return.
+        number, first = next(
+            ((n, line) for n, line in enumerate(lines, 1) if line.strip()), (0, b"")
+        )
         if first.startswith(_FASTTEXT_MODEL):
             raise InputError(f"{path} is a whole fastText model. Use its `.vec` file.")
         if b"\0" in first:
@@ -40,9 +47,9 @@ def read_word_vectors(path: PathLike) -> tuple[list[str], np.ndarray]:
         if suffix(path) == ".bin" and promised is not None:
             blocks = [_binary(file.read(), path, promised, width)]
         elif header:
-            blocks = list(_text(file, [], path, width, number + 1))
+            blocks = list(_text(file, lines[number:], path, width, number + 1))
         else:
-            blocks = list(_text(file, [first], path, width, number))
+            blocks = list(_text(file, lines, path, width, 1))
     words = [word.decode(errors="replace") for block, _ in blocks for word in block]
     if promised not in (None, len(words)):
         raise InputError(f"{path} promises {promised:,} words but ends after entry {len(words):,}.")
@@ -57,13 +64,15 @@ def read_word_vectors(path: PathLike) -> tuple[list[str], np.ndarray]:
 
 
 def _width(line: bytes) -> int:
-    return len(line.split()) - 1
+    """Counts the numbers that end a line, since its word may have spaces inside."""
+    cells = line.split()[1:]
+    return len(list(itertools.takewhile(_NUMBER.fullmatch, reversed(cells)))) or len(cells)
 
 
 def _text(
     file: io.BufferedIOBase, lines: list[bytes], path: Path, width: int, number: int
 ) -> Iterator[Block]:
-    while lines := lines + file.readlines(_BLOCK_BYTES):
+    while lines := lines + b"".join(file.readlines(_BLOCK_BYTES)).splitlines():
         yield _parse_quickly(lines, width) or _parse_carefully(lines, path, width, number)
         number, lines = number + len(lines), []
 
@@ -103,7 +112,7 @@ def _parse_carefully(lines: list[bytes], path: Path, width: int, start: int) -> 
             row = np.array(cells, np.float32)
         except ValueError:
             row = np.empty(0, np.float32)
-        surplus = re.search(rb"\s-?\d*\.?\d+(e-?\d+)?$", word)
+        surplus = re.search(rb"\s[-+]?\d*[.,]?\d+(e[-+]?\d+)?$", word, re.IGNORECASE)
         if len(row) != width or not width or surplus or not np.isfinite(row).all():
             raise InputError(
                 f"{path}, line {number}, is not a word and {width} finite numbers: "
@@ -134,10 +143,14 @@ def _binary(data: bytes, path: Path, count: int, width: int) -> Block:
 
 
 def write_word_vectors(path: Path, words: Sequence[str], table: np.ndarray) -> list[Path]:
-    """Writes `.npy`, word2vec text (`.txt`, `.vec`) or the projector's two `.tsv` files."""
+    """Writes `.npy`, word2vec text (`.txt`, `.vec`) or the projector's two `.tsv` files.
+
+    A file that exists is replaced only if it is of the same kind.
+    """
     kind = local_path(path).suffix.lower()
-    if kind not in (".npy", ".txt", ".vec", ".tsv"):
+    if kind not in _HOLDS_VECTORS:
         raise InputError(f"{path} must end in .npy, .txt, .vec or .tsv.")
+    check_replaceable(path, "a vector file", _HOLDS_VECTORS[kind])
     # White space would end a word or a line, so it is spelled out.
     words = [re.sub(r"\s", lambda match: f"\\u{ord(match[0]):04x}", word) for word in words]
     written = [path]
@@ -147,13 +160,45 @@ def write_word_vectors(path: Path, words: Sequence[str], table: np.ndarray) -> l
             np.save(file, table)
         elif kind == ".tsv":
             np.savetxt(file, table, fmt="%.9g", delimiter="\t")
-            written.append(path.with_suffix(".metadata.tsv"))
-            # A leading quote keeps a spreadsheet from running a token such as "=1+1".
-            inert = (re.sub(r"^(?=[=+\-@].)", "'", word) for word in words)
-            write_text(written[1], "".join(f"{word}\n" for word in inert))
+            written.append(_write_labels(path, words))
         else:
             file.write(b"%d %d\n" % table.shape)
             numbers = b" %.9g" * table.shape[1] + b"\n"
             for word, row in zip(words, table, strict=True):
                 file.write(word.encode() + numbers % tuple(row.tolist()))
     return written
+
+
+def _write_labels(vectors: Path, words: Sequence[str]) -> Path:
+    """Writes the projector's labels, before the file of `vectors` is replaced."""
+    path = vectors.with_suffix(".metadata.tsv")
+    # A leading quote keeps a spreadsheet from running a token such as "=1+1".
+    text = "".join(re.sub(r"^(?=[=+\-@].)", "'", word) + "\n" for word in words)
+
+    def holds_labels(path: Path) -> bool:
+        old = path.read_text(encoding="utf-8")
+        rows = vectors.read_bytes().count(b"\n") if vectors.exists() else None
+        return old == text or (old.count("\n") == rows and not re.search(r"[ \t]", old))
+
+    check_replaceable(path, f"the list of tokens for {vectors.name}", holds_labels)
+    write_text(path, text)
+    return path
+
+
+def _holds_text_vectors(path: Path) -> bool:
+    """Word counts, and sentences with scores, can be read as vectors too, but are none."""
+    words, table = read_word_vectors(path)
+    phrases = sum(len(word.split()) > 1 for word in words)
+    return table.shape[1] > 1 and phrases <= len(words) / 2
+
+
+def _holds_tsv_vectors(path: Path) -> bool:
+    return np.loadtxt(path, np.float32, comments=None, delimiter="\t", ndmin=2).shape[1] > 1
+
+
+_HOLDS_VECTORS = {
+    ".npy": holds_npy_vectors,
+    ".txt": _holds_text_vectors,
+    ".vec": _holds_text_vectors,
+    ".tsv": _holds_tsv_vectors,
+}

@@ -27,6 +27,8 @@ def read(folder, content, name="v.txt"):
         lambda text: text,
         lambda text: text.replace(b"\n", b" \n"),
         lambda text: text.replace(b"\n", b"\r\n"),
+        lambda text: text.replace(b"\n", b"\r"),
+        lambda text: text.replace(b" ", b"\t").replace(b"\n", b"\r"),
         lambda text: text.replace(b" ", b"\t"),
         lambda text: b"\xef\xbb\xbf" + text,
         lambda text: b"\n" + text.replace(b"\n", b"\n\n"),
@@ -52,6 +54,12 @@ def test_a_word_is_any_text(tmp_path, extra):
     assert read(tmp_path, content) == (words, [[i, 0] for i in range(len(words))])
 
 
+@pytest.mark.parametrize("word", [". . .", "at name@domain.com", "1 2 x", "1990"])
+def test_the_first_word_may_have_spaces_or_digits(tmp_path, word):
+    content = f"{word} 0.5 0.25\n".encode() + PLAIN
+    assert read(tmp_path, content) == ([word, "cat", "dog"], [[0.5, 0.25], [1, 2], [3, 4]])
+
+
 def test_the_first_of_a_repeated_word_wins(tmp_path):
     assert read(tmp_path, b"3 2\ncat 1 2\ndog 3 4\ncat 5 6\n") == (["cat", "dog"], [[1, 2], [3, 4]])
 
@@ -67,6 +75,8 @@ def test_the_first_of_a_repeated_word_wins(tmp_path):
         ("v.txt", PLAIN + b"\nowl 3\n", "line 4"),
         ("v.txt", b"3 2\n" + PLAIN + b"owl 3 4 5\n", "line 4"),
         ("v.txt", b"cat 1,5 2,5\n", "line 1"),
+        ("v.txt", b"cat 1,5 2\n", "line 1"),
+        ("v.txt", b"cat x 1\ndog 2E+0 3\n", "line 2"),
         ("v.txt", b"", "no vectors"),
         ("v.bin", b"\xba\x16\x4f\x2f\x0c\0\0\0", "fastText model"),
     ],

@@ -19,6 +19,7 @@ def _figures(measures: dict[str, Any]) -> dict[str, object]:
         "tokens": measures["tokens"],
         "tokens a word": measures["tokens_per_word"],
         "unknown": f"{measures['unknown_rate']:.3%}",
+        "a document is a": measures["documents"],
         **{f"document length, {name}": n for name, n in measures["document_lengths"].items()},
     }
 

@@ -15,7 +15,7 @@ from flax_embed.streams import chunked, prefetched
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizer import Tokenizer
 
-_LAYOUT = 1  # Part of the cache key: raise it when the files below change.
+_LAYOUT = 2  # Part of the cache key: raise it when the files below, or the readers, change.
 _CHUNK_CHARACTERS = 1 << 18
 _MOST_HELD_OUT = 100_000
 _MANY_DOCUMENTS = 100
@@ -66,6 +66,10 @@ class TokenizedText:
         Whole documents are held out, or stretches of them where there are few. The choice is the
         same in every run, so that losses compare across seeds.
         """
+        return self.split_at(self.held_out_bounds(share))
+
+    def held_out_bounds(self, share: float = 0.05) -> np.ndarray:
+        """Returns the start and the end of each stretch that `hold_out` takes, in order."""
         if self.num_tokens < 2:
             raise InputError("The corpus has one token: too little to train on and to hold out.")
         budget = max(min(round(share * self.num_tokens), _MOST_HELD_OUT), 1)
@@ -79,7 +83,11 @@ class TokenizedText:
         order = np.argsort(random_bits(np.arange(len(starts))))
         order = order[(ends - starts)[order] <= budget]
         chosen = np.sort(order[np.cumsum((ends - starts)[order]) <= budget])
-        starts, ends = starts[chosen], ends[chosen]
+        return np.stack([starts[chosen], ends[chosen]], axis=1).ravel()
+
+    def split_at(self, bounds: np.ndarray) -> tuple[Self, Self]:
+        """Returns the text outside and the text inside the stretches of `held_out_bounds`."""
+        starts, ends = bounds[::2], bounds[1::2]
         ids = np.concatenate([self.ids[a:b] for a, b in zip(starts, ends, strict=True)])
         counts = np.bincount(ids, minlength=len(self.counts))
         # What is left begins where a document or a gap begins, and ends likewise.
@@ -98,11 +106,12 @@ def tokenize(
 
     A corpus of nothing but unknown tokens is refused, unless `allow_unknown`.
     """
-    key = f"{_LAYOUT} {corpus.digest} {tokenizer.digest} {words}"
+    key = f"{_LAYOUT} {corpus.cache_key} {tokenizer.digest} {words}"
     dtype = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
 
     def build(folder: Path) -> str:
         _write(folder, corpus, tokenizer, dtype, words)
+        corpus.check_unchanged()
         return json.dumps(sorted(set(corpus.units)))
 
     folder = cache_entry("tokens", key, "units.json", build)

@@ -49,13 +49,13 @@ class _Scan:
 def check_corpus(
     corpus: Corpus, text: TokenizedText, tokenizer: Tokenizer, max_length: int
 ) -> Iterator[Finding]:
-    """Examines characters, words, lines and documents. `text` is the corpus as ids."""
+    """Examines characters, words, lines and documents. `text` is `corpus.for_lengths()` as ids."""
     scan = _Scan(corpus)
     yield _check_unknown(scan, text, tokenizer)
     yield from _check_odd_characters(scan, tokenizer)
     yield from _check_words(corpus, text, tokenizer)
     yield from _check_repeats(scan, corpus)
-    yield _check_lengths(text, max_length)
+    yield _check_lengths(corpus, text, max_length)
 
 
 def _spelled(character: str) -> str:
@@ -148,18 +148,22 @@ def recommended_length(text: TokenizedText) -> int:
     return 16 * math.ceil(text.length_percentiles()["p99"] / 16)
 
 
-def _check_lengths(text: TokenizedText, max_length: int) -> Finding:
+def _check_lengths(corpus: Corpus, text: TokenizedText, max_length: int) -> Finding:
     lengths = text.ends - text.starts + 2
     cut, lost = (
         np.mean(lengths > max_length),
         (lengths - max_length).clip(0).sum() / text.num_tokens,
     )
     percentiles = [f"{name} {length:,}" for name, length in text.length_percentiles().items()]
+    advice = [f"The recommended length is {recommended_length(text):,}."]
+    if cut:
+        advice.append("Until then, commands read long documents in windows.")
+    if corpus.units != corpus.for_lengths().units:
+        advice.append("If blank lines divide the documents, pass `--documents block`.")
     return Finding(
         "lengths",
         "warning" if cut > 0.05 else "info",
         f"Tokens in a document ({' or '.join(text.units)}): {some_of(percentiles)}. The model's "
         f"length, {max_length:,}, would cut {cut:.1%} of them and {lost:.1%} of the tokens.",
-        f"The recommended length is {recommended_length(text):,}."
-        + " Until then, commands read long documents in windows." * bool(cut),
+        " ".join(advice),
     )

@@ -6,8 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import Array, PyTree
 
 from flax_embed import optim
 from flax_embed.compute import Compute
@@ -21,6 +24,7 @@ from flax_embed.inference.growing import with_matched_bias
 from flax_embed.inference.model import Model, load
 from flax_embed.jobs import masked_lm, starting
 from flax_embed.jobs.fitting import start_devices
+from flax_embed.jobs.run_data import RunData
 from flax_embed.jobs.run_folder import RunFolder, claim
 from flax_embed.jobs.running import Course, make_optimizer, run
 from flax_embed.jobs.settings import AdaptSettings
@@ -35,12 +39,14 @@ from flax_embed.text.tokenizer import Tokenizer
 from flax_embed.text.wordpiece import sample_passages
 from flax_embed.training import hosts
 from flax_embed.training.loop import Outcome, Progress
+from flax_embed.trees import map_named
 
 logger = logging.getLogger(__name__)
 
 _ENOUGH_LONG_ROWS = 100
 _MATCHING_TOKENS = 3072
 _NEIGHBOURS = 3
+_TABLE = "embed/embedding"
 
 
 def adapt(
@@ -64,15 +70,14 @@ def adapt(
     """
     asked = AdaptSettings.create(config, **settings)
     hardware = start_devices(asked)
-    whole = masked_lm.open_corpus(corpus, asked)
-    text, held_out = (
-        whole.split() if valid is None else (whole, masked_lm.open_corpus(valid, asked))
-    )
     terms = {} if asked.terms is None else read_terms(Path(asked.terms), asked.encoding)
     with claim(out) as path:
-        folder = RunFolder(
-            path, "adapt", asked, {"corpus": text.digest, "held-out text": held_out.digest}
-        )
+        folder = RunFolder(path, "adapt", asked, {})
+        data = RunData(folder.settings, folder)
+        text, held_out = data.open(corpus, valid)
+        if held_out is None:
+            text, held_out = data.split(text)
+        data.depends_on(text, held_out)
         original = load(model)
         original.for_task("masked_lm")
         chosen: Any = masked_lm.for_trained_weights(folder.settings, original.config, hardware)
@@ -93,7 +98,10 @@ def adapt(
             hosts.on_leader(lambda: write_folder(path, adapted.stored(), own_run=True))
             steps, outcome = 0, Outcome(resumed_from=0, tokens_per_second=0, kept_step=0)
         else:
-            chosen, course = _course(original, adapted, text, held_out, chosen, hardware)
+            texts = masked_lm.prepare_text(
+                data, text, held_out, adapted.tokenizer, whole_word=chosen.whole_word
+            )
+            chosen, course = _course(original, adapted, *texts, chosen, hardware)
             adapted.encoder = surgery.copied(adapted.encoder)  # Training reuses its arrays.
             plan, outcome = run(folder, chosen, adapted, course, hardware, progress)
             steps = plan.steps
@@ -148,17 +156,16 @@ def _match_frequencies(model: Model, corpus: Corpus, first_new: int) -> None:
 def _course(
     original: Model,
     adapted: Model,
-    corpus: Corpus,
-    held_out: Corpus,
+    text: TokenizedText,
+    held_out: TokenizedText,
     settings: Any,
     hardware: Hardware,
 ) -> tuple[Any, Course]:
     """Masked-LM training in which the new rows move first."""
     tokenizer, old_size = adapted.tokenizer, original.tokenizer.size
-    texts = masked_lm.prepare_text(corpus, held_out, tokenizer, whole_word=settings.whole_word)
-    _check_long_documents(texts[0], original, adapted)
+    _check_long_documents(text, original, adapted)
     first_new = dict.fromkeys(surgery.vocabulary_weights(adapted.encoder), old_size)
-    settings, course = masked_lm.course(settings, tokenizer, *texts, hardware, epochs=5)
+    settings, course = masked_lm.course(settings, tokenizer, text, held_out, hardware, epochs=5)
     return settings, dataclasses.replace(
         course,
         optimizer=partial(_staged_optimizer, first_new),
@@ -173,11 +180,27 @@ def _staged_optimizer(
 ) -> optax.GradientTransformation:
     """The table's warm-up lasts from when its old rows begin to move, and spares the new ones."""
     slowed = settings.new_rows_steps + settings.embedding_warmup
-    warmup = optim.embedding_warmup(slowed, settings.embedding_warmup_factor or 1)
-    rates = dict.fromkeys(first_new, settings.new_rows_rate)
-    rates["embed/embedding"] = lambda count: settings.new_rows_rate / warmup(count)
-    inner = make_optimizer(dataclasses.replace(settings, embedding_warmup=slowed), compute)
-    return optim.new_rows_first(inner, first_new, settings.new_rows_steps, rates=rates)
+    warmup = optim.embedding_warmup(slowed, settings.embedding_warmup_factor)
+    staged = optim.new_rows_first(
+        make_optimizer(dataclasses.replace(settings, embedding_warmup=0), compute),
+        first_new,
+        settings.new_rows_steps,
+        rates=dict.fromkeys(first_new, settings.new_rows_rate),
+    )
+
+    def update(gradients: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
+        count, _ = state  # Sharing this count keeps the checkpoints' layout.
+
+        def slow_old_rows(path: str, x: Array) -> Array:
+            if path != _TABLE:
+                return x
+            is_old = jax.lax.broadcasted_iota(jnp.int32, x.shape, 0) < first_new[path]
+            return jnp.where(is_old, x * jnp.asarray(warmup(count), x.dtype), x)
+
+        updates, state = staged.update(gradients, state, params)
+        return map_named(slow_old_rows, updates), state
+
+    return optax.GradientTransformation(staged.init, update)
 
 
 def _check_long_documents(text: TokenizedText, original: Model, adapted: Model) -> None:

@@ -28,6 +28,7 @@ from flax_embed.options import Documents
 from flax_embed.positions import sinusoidal
 from flax_embed.storage import PathLike, local_path
 from flax_embed.text.corpus import Corpus, Paths
+from flax_embed.text.overwriting import check_replaceable
 from flax_embed.training.metrics import Record, read_metrics
 
 _HELPED_BY_ADAPTING = {
@@ -158,7 +159,7 @@ def doctor(
     if texts is not None:
         if (whole := patient.model) is None:
             raise InputError("`corpus` needs a whole model: a table or a layer has no tokenizer.")
-        text = tokenize(texts, whole.tokenizer, allow_unknown=True)
+        text = tokenize(texts.for_lengths(), whole.tokenizer, allow_unknown=True)
         findings += check_corpus(texts, text, whole.tokenizer, whole.max_length)
         counts = text.counts
         if whole.config.task == "masked_lm" and all(f.severity != "error" for f in findings):
@@ -171,10 +172,11 @@ def doctor(
 
 
 def _check_page(path: Path) -> None:
+    from flax_embed.diagnose.report import is_report
+
     if not path.parent.is_dir():
         raise InputError(f"The folder {path.parent} does not exist.")
-    if path.exists() and (path.is_dir() or path.suffix.lower() not in (".html", ".htm")):
-        raise InputError(f"{path} exists and is not a page. Choose a name that ends in .html.")
+    check_replaceable(path, "a report", is_report)
 
 
 def _advice(

@@ -13,13 +13,14 @@ from flax_embed.errors import InputError
 from flax_embed.hardware import Hardware
 from flax_embed.inference.scoring import score_tokens
 from flax_embed.jobs.fitting import whole_batch
+from flax_embed.jobs.run_data import RunData
 from flax_embed.jobs.running import Course, gentle_optimizer
 from flax_embed.jobs.settings import MaskedLMSettings
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
 from flax_embed.model.losses import task_loss
 from flax_embed.streams import chunked
-from flax_embed.text.corpus import Corpus, Paths
+from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -32,20 +33,11 @@ _ENOUGH_STEPS = 2000
 _LEAST_BATCH_TOKENS = 2048  # Keeps a CPU busy.
 _DEVICE_TOKENS = 16_384  # Keeps an accelerator busy.
 _SAMPLE_TOKENS = 32_768  # Of held-out text, scored while the run is under way.
-
-
-def open_corpus(paths: Paths, settings: MaskedLMSettings) -> Corpus:
-    """Returns a corpus that is read as the settings say."""
-    return Corpus(
-        paths,
-        documents=settings.documents,
-        text_column=settings.text_column,
-        encoding=settings.encoding,
-    )
+_MOST_UNKNOWN = 0.2  # Of a corpus's tokens.
 
 
 def prepare_text(
-    corpus: Corpus, valid: Corpus | None, tokenizer: Tokenizer, *, whole_word: bool
+    data: RunData, corpus: Corpus, valid: Corpus | None, tokenizer: Tokenizer, *, whole_word: bool
 ) -> tuple[TokenizedText, TokenizedText]:
     """Returns the training text and the held-out text."""
     held_out = None if valid is None else tokenize(valid, tokenizer)
@@ -56,13 +48,27 @@ def prepare_text(
         f"{len(text.starts):,}",
         " or ".join(text.units),
     )
+    _check_unknown(text, tokenizer, resumed=data.resumed)
+    data.check_size("size", text)
     if held_out is None:
-        text, held_out = text.hold_out()
+        text, held_out = data.hold_out(text)
         logger.info("Held out %s tokens", f"{held_out.num_tokens:,}")
+    else:
+        data.check_size("valid_size", held_out)
+    return text, held_out
+
+
+def _check_unknown(text: TokenizedText, tokenizer: Tokenizer, *, resumed: bool) -> None:
+    """Unknown tokens are never masked, so no loss would show how much of the text is lost."""
     unknown = 0 if tokenizer.unk_id is None else text.counts[tokenizer.unk_id] / text.num_tokens
+    if unknown > _MOST_UNKNOWN and not resumed:
+        raise InputError(
+            f"{unknown:.0%} of the corpus's tokens are unknown to the tokenizer. Give a pretrained "
+            "model the missing characters with `adapt` and enough `--new-tokens`, or train a new "
+            "one with a tokenizer from `flax-embed tokenizer --kind bpe`."
+        )
     if unknown > 0.01:
         logger.warning("%.1f%% of the tokens are unknown to the tokenizer", 100 * unknown)
-    return text, held_out
 
 
 def default_length(hardware: Hardware) -> int:

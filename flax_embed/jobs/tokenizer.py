@@ -18,6 +18,7 @@ _WORD = re.compile(rf"[{HAN}]|[^\s{HAN}]+")
 
 def measure(tokenizer: Tokenizer, corpus: Corpus) -> dict[str, Any]:
     """Returns token counts. A word is what spaces divide, or one Chinese character."""
+    corpus = corpus.for_lengths()
     text = tokenize(corpus, tokenizer)
     words = sum(len(_WORD.findall(passage)) for passage, _ in corpus.passages())
     unknown = 0 if tokenizer.unk_id is None else int(text.counts[tokenizer.unk_id])
@@ -26,6 +27,7 @@ def measure(tokenizer: Tokenizer, corpus: Corpus) -> dict[str, Any]:
         "tokens": text.num_tokens,
         "tokens_per_word": text.num_tokens / words,
         "unknown_rate": unknown / text.num_tokens,
+        "documents": " or ".join(text.units),
         "document_lengths": text.length_percentiles(),
     }
 

@@ -15,6 +15,7 @@ from flax_embed.inference.model import Model, load
 from flax_embed.inference.scoring import score_tokens
 from flax_embed.jobs import masked_lm, starting
 from flax_embed.jobs.fitting import start_devices
+from flax_embed.jobs.run_data import RunData
 from flax_embed.jobs.run_folder import RunFolder, claim
 from flax_embed.jobs.running import Course, rehearse, run
 from flax_embed.jobs.settings import TrainSettings
@@ -69,17 +70,18 @@ def train(
     """
     asked = TrainSettings.create(config, **settings)
     hardware = start_devices(asked)
-    texts = _open_texts(corpus, valid, asked)
     with claim(out) as path:
-        digests = [text.digest if text else "" for text in texts]
-        folder = RunFolder(
-            path, "train", asked, dict(zip(("corpus", "held-out text"), digests, strict=True))
-        )
+        folder = RunFolder(path, "train", asked, {})
+        data = RunData(folder.settings, folder)
+        texts = data.open(corpus, valid)
+        data.depends_on(*texts)
         trained, tokenizer, chosen = _begin(folder.settings, texts[0], path, hardware)
         folder.depends_on(
             tokenizer=tokenizer.fingerprint, model=starting.model_digest(trained) if trained else ""
         )
-        text, held_out = masked_lm.prepare_text(*texts, tokenizer, whole_word=chosen.whole_word)
+        text, held_out = masked_lm.prepare_text(
+            data, *texts, tokenizer, whole_word=chosen.whole_word
+        )
         if trained is None:
             shape, chosen = starting.new_config(chosen, tokenizer)
             model = starting.new_model(shape, chosen, tokenizer, text, hardware)
@@ -118,9 +120,10 @@ def dry_run(
     """Returns what `train` would decide, its parameter counts and its bytes on each device."""
     asked = TrainSettings.create(config, **settings)
     hardware = start_devices(asked)
-    texts = _open_texts(corpus, valid, asked)
+    data = RunData(asked)
+    texts = data.open(corpus, valid)
     trained, tokenizer, chosen = _begin(asked, texts[0], None, hardware)
-    text, held_out = masked_lm.prepare_text(*texts, tokenizer, whole_word=chosen.whole_word)
+    text, held_out = masked_lm.prepare_text(data, *texts, tokenizer, whole_word=chosen.whole_word)
     if trained is None:
         shape, chosen = starting.new_config(chosen, tokenizer)
     else:
@@ -138,19 +141,12 @@ def dry_run(
     }
 
 
-def _open_texts(
-    corpus: Paths, valid: Paths | None, settings: TrainSettings
-) -> tuple[Corpus, Corpus | None]:
-    if settings.word_vectors is not None:
-        check_file(Path(settings.word_vectors))
-    held_out = None if valid is None else masked_lm.open_corpus(valid, settings)
-    return masked_lm.open_corpus(corpus, settings), held_out
-
-
 def _begin(
     settings: TrainSettings, corpus: Corpus, out: Path | None, hardware: Hardware
 ) -> tuple[Model | None, Tokenizer, Any]:
     """Returns the trained model if there is one, the tokenizer, and the decided settings."""
+    if settings.word_vectors is not None:
+        check_file(Path(settings.word_vectors))
     terms = {} if settings.terms is None else read_terms(Path(settings.terms), settings.encoding)
     if settings.from_model is not None:
         model = load(settings.from_model)

@@ -1,25 +1,28 @@
 """A corpus: some files, and the rule that divides them into documents."""
 
+import bisect
+import copy
 import hashlib
 import itertools
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from flax_embed.errors import InputError, check_choice
 from flax_embed.options import Documents
 from flax_embed.storage import PathLike
-from flax_embed.text.files import check_file, read_lines, suffix
+from flax_embed.text.files import read_lines, suffix
+from flax_embed.text.folders import find_files
 from flax_embed.text.tables import TABLE_SUFFIXES, read_table
 
 logger = logging.getLogger(__name__)
 
 Paths = PathLike | Iterable[PathLike]
 
-_FOUND_IN_FOLDERS = (".txt", ".text", ".md", ".rst", ".jsonl", ".ndjson", ".parquet")
 # A passage ends before a space where it can, so that its words tokenize as they would have.
 _PASSAGE = re.compile(r".{1,8192}(?:\Z|(?<=\S)(?=\s))|.{1,8191}\W|.{1,8192}", re.DOTALL)
 
@@ -49,18 +52,37 @@ class Corpus:
         if not given:
             raise InputError("The corpus needs at least one file or folder.")
         self.paths, self.name = given, ", ".join(map(str, given))
-        self.files = [file for path in given for file in _files(path)]
         self.documents, self.text_column, self.encoding = documents, text_column, encoding
+        self.files = self._find_files()
+
+    def _find_files(self) -> list[Path]:
+        return find_files(self.paths, check_table=lambda path: next(self._records(path), None))
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the files' contents and of how they are read, whatever their names."""
+        """A hash of the files' contents and of the arguments, whatever the files' names."""
+        self._hashed_versions = self._versions()
         total = hashlib.sha256(f"{self.documents} {self.text_column} {self.encoding}".encode())
         for path in self.files:
             with path.open("rb") as file:
                 total.update(hashlib.file_digest(file, "sha256").digest())
             total.update(b"records" if suffix(path) in TABLE_SUFFIXES else b"text")
         return total.hexdigest()[:32]
+
+    @property
+    def cache_key(self) -> str:
+        """Everything that `passages` depends on."""
+        return f"{self.digest} {self.units}"
+
+    def _versions(self) -> dict[Path, tuple[int, int]]:
+        statuses = {path: path.stat() for path in self.files}
+        return {path: (status.st_size, status.st_mtime_ns) for path, status in statuses.items()}
+
+    def check_unchanged(self) -> None:
+        """Raises if a file was written after `digest` was taken, which then names other text."""
+        for path, version in self._versions().items():
+            if version != self._hashed_versions[path]:
+                raise InputError(f"{path} changed while it was being read. Try again.")
 
     @cached_property
     def units(self) -> list[str]:
@@ -72,9 +94,48 @@ class Corpus:
             return "record"
         if self.documents != "auto":
             return self.documents
-        runs = itertools.groupby(read_lines(path, self.encoding), lambda line: bool(line.strip()))
+        runs = itertools.groupby(map(str.strip, read_lines(path, self.encoding)), bool)
         blocks = itertools.islice(filter(None, (filled for filled, _ in runs)), 2)
         return "block" if len(list(blocks)) == 2 else "line"
+
+    def with_units(self, units: Sequence[str]) -> Self:
+        """Returns a copy that takes these `units`, and guesses none."""
+        other = copy.copy(self)
+        other.units = list(units)
+        return other
+
+    def without(self, other: "Corpus") -> "Corpus":
+        """Returns the corpus less the files of `other`, or all of it if it has no others."""
+        taken = {path.resolve() for path in other.files}
+        files = [path for path in self.files if path.resolve() not in taken]
+        if len(files) in (0, len(self.files)):
+            return self
+        logger.info("Left out %d files that are held-out text", len(self.files) - len(files))
+        rest = Corpus(
+            files, documents=self.documents, text_column=self.text_column, encoding=self.encoding
+        )
+        rest.paths, rest.name = self.paths, self.name
+        return rest
+
+    def for_lengths(self) -> Self:
+        """Returns the corpus as reports of documents' lengths read it: "auto" takes lines.
+
+        A few stray blank lines among documents look just like the gaps between a few long ones.
+        Training suffers from neither reading, but a report would be off by orders of magnitude.
+        """
+        if self.documents != "auto":
+            return self
+        return self.with_units(["line" if unit == "block" else unit for unit in self.units])
+
+    def require_documents(self) -> None:
+        """Raises if "auto" would join lines into documents, which is only a guess."""
+        for path, unit in zip(self.files, self.units, strict=True):
+            guessed = self.documents == "auto" and unit == "block"
+            if guessed and not all(opens for _, opens in self._lines(path, unit)):
+                raise InputError(
+                    f"{path} has blank lines between blocks of several lines, so a document could "
+                    "be either. Pass `--documents line` or `--documents block`."
+                )
 
     def passages(self) -> Iterator[tuple[str, bool]]:
         """Yields all the text in pieces of bounded size, each with whether it opens a document."""
@@ -92,13 +153,20 @@ class Corpus:
         for path in self.files:
             if suffix(path) in TABLE_SUFFIXES:
                 rows = read_table(path, {"text": self.text_column}, self.encoding)
-                yield from ((path, number, cells["text"]) for number, cells in rows)
+                lines: Iterable[tuple[int, str]] = ((n, cells["text"]) for n, cells in rows)
             else:
                 lines = enumerate(map(str.strip, read_lines(path, self.encoding)), 1)
-                yield from ((path, number, text) for number, text in lines if text)
+            yield from ((path, number, text) for number, text in lines if text)
 
     def split(self) -> tuple["Corpus", "Corpus"]:
         """Returns a training part and a held-out twentieth, of about 400,000 characters at most."""
+        return self.split_at(self.held_out_bounds())
+
+    def held_out_bounds(self) -> list[int]:
+        """Returns the start and the end, in characters, of each stretch that `split` holds out.
+
+        The text is dealt out in stretches, of whole documents unless they are long.
+        """
         characters = sum(len(text) for text, _ in self.passages())
         budget = min(characters // 20, 400_000)
         if len(list(itertools.islice(self.passages(), 2))) < 2:
@@ -106,7 +174,20 @@ class Corpus:
                 f"{self.name} is one passage: too little to hold any out. Pass `--valid`."
             )
         period = max(characters // max(budget, 1), 20)
-        return _Part(self, budget, period, held=False), _Part(self, budget, period, held=True)
+        bounds = []
+        stretch = size = offset = 0
+        for text, opens in self.passages():
+            if size > budget // (200 if opens else 10):
+                stretch, size = stretch + 1, 0
+                if stretch % period in (1, 2):  # Either side of a held-out stretch.
+                    bounds.append(offset)
+            size += len(text)
+            offset += _own_length(text)
+        return [*bounds, offset] if len(bounds) % 2 else bounds
+
+    def split_at(self, bounds: Sequence[int]) -> tuple["Corpus", "Corpus"]:
+        """Returns the text outside and the text inside the stretches of `held_out_bounds`."""
+        return _Part(self, bounds, held=False), _Part(self, bounds, held=True)
 
     def _lines(self, path: Path, unit: str) -> Iterator[tuple[str, bool]]:
         opens = True
@@ -123,43 +204,32 @@ class Corpus:
 
 
 class _Part(Corpus):
-    """Deals a corpus out in blocks, of whole documents unless they are long, and keeps one hand."""
+    """The passages of a corpus that start inside some stretches, or those that start outside."""
 
-    def __init__(self, whole: Corpus, budget: int, period: int, *, held: bool) -> None:
-        vars(self).update(vars(whole), digest=f"{whole.digest}{'+' if held else '-'}")
-        self._budget, self._period, self._held = budget, period, held
+    def __init__(self, whole: Corpus, bounds: Sequence[int], *, held: bool) -> None:
+        digest = f"{whole.digest}{'+' if held else '-'}"
+        vars(self).update(vars(whole), digest=digest)
+        self._bounds, self._held = list(bounds), held
+
+    @property
+    def cache_key(self) -> str:
+        return f"{super().cache_key} {self._bounds}"
 
     def passages(self) -> Iterator[tuple[str, bool]]:
-        block = size = 0
+        offset = passed_before = 0
         for text, opens in super().passages():
-            if size > self._budget // (200 if opens else 10):
-                block, size = block + 1, 0
-                opens |= block % self._period in (1, 2)  # Either side of a held-out block.
-            size += len(text)
-            if (block % self._period == 1) == self._held:
-                yield text, opens
+            passed = bisect.bisect_right(self._bounds, offset)
+            if passed % 2 == self._held:
+                yield text, opens or passed != passed_before
+            offset += _own_length(text)
+            passed_before = passed
+
+
+def _own_length(passage: str) -> int:
+    """Leaves out the break that joins a line to the last, so offsets hold for every unit."""
+    return len(passage.removeprefix("\n"))
 
 
 def split_passages(text: str) -> list[str]:
     """Cuts a text into pieces of at most 8,192 characters."""
     return _PASSAGE.findall(text) if len(text) > 8192 or not text else [text]
-
-
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        check_file(path)
-        return [path]
-    found: list[Path] = []
-    for folder, subfolders, names in os.walk(path):
-        # A run or a model inside the corpus's folder is not part of the corpus.
-        inside_model = {"run.toml", "model.safetensors"}.intersection(names)
-        subfolders[:] = [] if inside_model else [s for s in subfolders if not s.startswith(".")]
-        found += [] if inside_model else [Path(folder, n) for n in names if not n.startswith(".")]
-    files = sorted(file for file in found if suffix(file) in _FOUND_IN_FOLDERS)
-    if not files:
-        raise InputError(
-            f"{path} holds no {', '.join(_FOUND_IN_FOLDERS)} file. Name other files one by one."
-        )
-    if others := sorted(set(found).difference(files)):
-        logger.warning("Left out %d files of other types, such as %s", len(others), others[0])
-    return files

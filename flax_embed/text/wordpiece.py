@@ -16,7 +16,7 @@ from flax_embed.text.cleaning import cleaning, count_characters
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizer import BERT_SPECIAL_TOKENS, Tokenizer, wordpiece_backend
 
-_METHOD = 1  # Part of the cache key: raise it when the same corpus would give another result.
+_METHOD = 2  # Part of the cache key: raise it when the same corpus would give another result.
 _SAMPLE_CHARACTERS = 16_000_000
 _LARGEST_DEFAULT = 32_768
 _WANTED_COVERAGE, _LEAST_COVERAGE = 0.9999, 0.99
@@ -116,10 +116,12 @@ def corpus_tokenizer(
     corpus: Corpus, vocab_size: int | None = None, *, lowercase: bool = True
 ) -> Tokenizer:
     """Returns `train_wordpiece`'s result for a corpus, from the cache if it was learned before."""
-    key = f"{_METHOD} {corpus.digest} {vocab_size} {lowercase}"
+    key = f"{_METHOD} {corpus.cache_key} {vocab_size} {lowercase}"
 
     def learn(_: Path) -> str:
         passages = (text for text, _ in corpus.passages())
-        return train_wordpiece(passages, vocab_size, lowercase=lowercase).backend.to_str()
+        tokenizer = train_wordpiece(passages, vocab_size, lowercase=lowercase)
+        corpus.check_unchanged()
+        return tokenizer.backend.to_str()
 
     return Tokenizer.load(cache_entry("tokenizers", key, "tokenizer.json", learn))

@@ -65,8 +65,16 @@ def test_even_a_ruined_table_gets_a_page(visit, tmp_path, fill, rows):
     assert visit(tmp_path / "a.html").locator(".finding").count() == len(findings) > 0
 
 
-def test_the_page_never_replaces_another_kind_of_file(tmp_path):
-    (tmp_path / "corpus.txt").write_text("precious")
-    with pytest.raises(fe.InputError, match="is not a page"):
-        fe.doctor(np.eye(4), html=tmp_path / "corpus.txt")
-    assert (tmp_path / "corpus.txt").read_text() == "precious"
+@pytest.mark.parametrize("name", ["corpus.txt", "index.html"])
+def test_the_page_never_replaces_another_kind_of_file(tmp_path, name):
+    precious = '<!doctype html>\n<html lang="en">\n<head>\n<title>Precious</title>'
+    (tmp_path / name).write_text(precious)
+    with pytest.raises(fe.InputError, match="is not a report"):
+        fe.doctor(np.eye(4), html=tmp_path / name)
+    assert (tmp_path / name).read_text() == precious
+
+
+def test_the_page_replaces_an_earlier_report(tmp_path):
+    for rows in (2, 3):
+        fe.doctor(np.eye(rows), html=tmp_path / "a.html")
+    assert "A table of 3 × 3" in (tmp_path / "a.html").read_text(encoding="utf-8")

@@ -1,8 +1,12 @@
+import jax
 import numpy as np
 import pytest
 
 import flax_embed as fe
+from flax_embed.compute import Compute
 from flax_embed.inference.comparing import fair_losses
+from flax_embed.jobs.adapt import _staged_optimizer
+from flax_embed.jobs.settings import AdaptSettings
 from flax_embed.model import surgery
 from reference import PAIR, assert_matches_transformers
 from support import BERT_TINY, QUICK, files_in, small_encoder, story
@@ -122,6 +126,26 @@ def test_new_rows_train_alone_first_and_longer_positions_get_a_warning(run, tmp_
     (tmp_path / "a.txt").write_text(("the cat in the barnyard " * 300 + "\n") * 4)
     fe.adapt(run, tmp_path / "a.txt", tmp_path / "few but long", **settings)
     assert "too few" not in caplog.text
+
+
+@pytest.mark.parametrize("factor", [0.0, 0.1])
+def test_the_embedding_warmup_slows_old_rows_and_never_new_ones(factor):
+    settings = AdaptSettings(
+        optimizer="adamw",
+        learning_rate=1.0,
+        weight_decay=0.0,
+        embedding_rate=1.0,
+        embedding_warmup=1,
+        embedding_warmup_factor=factor,
+        new_rows_steps=1,
+    )
+    optimizer = _staged_optimizer({"embed/embedding": 1}, settings, Compute("float32", "cpu"))
+    ones = {"embed": {"embedding": np.ones((2, 1), np.float32)}}
+    state, update = optimizer.init(ones), jax.jit(optimizer.update)
+    for old_rate in (0, factor, 1):
+        updates, state = update(ones, state, ones)
+        # Under a constant gradient, Adam's step is the learning rate.
+        np.testing.assert_allclose(updates["embed"]["embedding"], [[-old_rate], [-3]], rtol=1e-4)
 
 
 def test_tokenizer_job_reports_its_fit_and_serves_train(corpus, tmp_path):

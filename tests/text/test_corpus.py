@@ -1,5 +1,7 @@
 import gzip
 import json
+import os
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import given
@@ -71,6 +73,80 @@ def test_a_folder_is_read_in_order_without_hidden_files_or_runs(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
     assert documents(tmp_path) == ["a/z.md", "b.txt"]
+
+
+def write(folder, contents):
+    for name, text in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def test_linked_folders_are_read_with_no_loop_and_no_file_twice(tmp_path):
+    names = ["corpus/m.txt", "corpus/z/z.txt", "far/away/far.txt", "far/beside.txt", "out.txt"]
+    write(tmp_path, {name: name for name in names})
+    links = {
+        "corpus/linked": "far/away",
+        "corpus/linked again": "far/away",
+        "corpus/a": "corpus/z",
+        "corpus/n.txt": "corpus/m.txt",
+        "corpus/z/loop": "corpus",
+        "corpus/up": ".",
+        "corpus/itself": "corpus/itself",
+        "far/away/up": "far",
+        "far/away/back": "corpus",
+    }
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    expected = ["far/away/far.txt", "corpus/m.txt", "corpus/z/z.txt"]
+    assert documents(tmp_path / "corpus") == expected
+    assert documents([tmp_path / "corpus", tmp_path / "corpus/z", tmp_path / names[0]]) == expected
+
+
+def test_a_broken_link_or_an_unreadable_subfolder_is_an_error(tmp_path, monkeypatch):
+    def scandir(folder):
+        if folder.name == "locked":
+            raise PermissionError(13, "Permission denied", str(folder))
+        return original(folder)
+
+    write(tmp_path, {"a.txt": "a", "locked/b.txt": "b"})
+    (tmp_path / "gone.txt").symlink_to("nowhere")
+    with pytest.raises(fe.InputError, match=r"gone\.txt"):
+        fe.Corpus(tmp_path)
+    original = os.scandir
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(PermissionError, match="locked"):
+        fe.Corpus(tmp_path)
+
+
+def test_a_folder_gives_the_tables_that_have_a_text_column(tmp_path, caplog):
+    write(tmp_path, {"a.csv": "id,text\n1,a", "b.tsv": "text\nb", "sizes.csv": "id,size\n1,2"})
+    assert documents(tmp_path) == ["a", "b"]
+    assert "sizes.csv" in caplog.text
+
+
+def test_a_readme_is_not_taken_for_the_corpus_that_its_table_holds(tmp_path):
+    write(tmp_path, {"README.md": "About", "train.csv": "id,abstract\n1,a"})
+    with pytest.raises(fe.InputError, match="--text-column"):
+        fe.Corpus(tmp_path)
+    assert documents(tmp_path, text_column="abstract") == ["About", "a"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "unit", "refused"),
+    [
+        ("a.txt", "a\nb\n\nc", "auto", True),
+        ("a.txt", "a\n\nb\n\nc\nd", "auto", True),
+        ("a.txt", "a\nb\n\nc", "block", False),
+        ("a.txt", "a\nb\nc\n\n", "auto", False),
+        ("a.txt", "a" * 9000 + "\n\nb", "auto", False),
+        ("a.jsonl", '"a"\n"b"\n\n"c"', "auto", False),
+    ],
+    ids=range(6),
+)
+def test_documents_are_required_only_where_two_readings_differ(tmp_path, name, text, unit, refused):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(fe.InputError, match="--documents") if refused else nullcontext():
+        fe.Corpus(tmp_path, documents=unit).require_documents()
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from flax_embed.options import LongText, Pooling
 from flax_embed.storage import local_path, replacing
 from flax_embed.text.columns import Columns
 from flax_embed.text.labelled import Texts
+from flax_embed.text.overwriting import check_replaceable, holds_npy_vectors
 from flax_embed.text.vectors import write_word_vectors
 
 
@@ -32,6 +33,7 @@ def encode_file(
     if local_path(out).suffix.lower() != ".npy":
         raise InputError(f"{out} must end in .npy.")
     texts = Texts(file, Columns.for_model(model.inputs.columns, text=text_column), encoding)
+    check_replaceable(out, "a vector file", holds_npy_vectors)
     # The header needs the count, and counting finds a damaged file before any work is done.
     total = sum(1 for _ in texts)
     if not total:
@@ -60,8 +62,6 @@ def encode_file(
 def save_vectors(model: Model, out: Path) -> dict[str, Any]:
     """Writes the token table alone, a row for each token of the vocabulary."""
     tokenizer = model.tokenizer
-    if out.name.lower() == "vocab.txt" and out.exists():
-        raise InputError(f"{out} is a tokenizer's vocabulary. Choose another name.")
     table = np.asarray(model.encoder.embed.embedding[...])[: tokenizer.size]
     files = write_word_vectors(out, [tokenizer.token(i) for i in range(tokenizer.size)], table)
     return {"files": list(map(str, files)), "rows": len(table), "features": table.shape[1]}

@@ -41,6 +41,11 @@ class TokenizedText:
         """The number of tokens in all documents."""
         return int(self.counts.sum())
 
+    def unknown_rate(self, tokenizer: Tokenizer) -> float:
+        """Returns the share of the tokens that `tokenizer` did not know."""
+        unknown = 0 if tokenizer.unk_id is None else int(self.counts[tokenizer.unk_id])
+        return unknown / self.num_tokens
+
     def length_percentiles(self) -> dict[str, int]:
         """Returns the documents' lengths with their special tokens: p50, p90, p99 and max."""
         lengths = np.percentile(self.ends - self.starts + 2, [50, 90, 99, 100], method="higher")

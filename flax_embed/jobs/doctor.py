@@ -154,6 +154,7 @@ def doctor(
     texts = None
     if corpus is not None:
         texts = Corpus(corpus, documents=documents, text_column=text_column, encoding=encoding)
+        texts.announce()
     patient, counts = Patient.of(model, padding_id), None
     findings = [*patient.examine(), *check_inputs(len(patient.table), ids, positions)]
     if texts is not None:

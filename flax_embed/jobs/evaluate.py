@@ -49,6 +49,9 @@ def evaluate(
     else:
         encoder = model.for_task("masked_lm")
         corpus = Corpus(file, documents=documents, text_column=text_column, encoding=encoding)
+        corpus.announce()
+        if truncate:
+            corpus.require_documents()
         text = tokenize(corpus, model.tokenizer)
         logger.info(
             "Scoring %s tokens; a document is a %s", f"{text.num_tokens:,}", " or ".join(text.units)

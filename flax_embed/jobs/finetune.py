@@ -129,13 +129,13 @@ def _read(
     """Returns the task, all of `train`, the part to train on, and the held-out examples."""
     asked = folder.settings
     named = {"text": asked.text_column, "pair": asked.pair_column, "label": asked.label_column}
-    columns = Columns(named, first_usual=_began_in_format_2(folder))
+    columns = Columns(named, as_format_2=_began_in_format_2(folder))
     whole = read_labelled(train, columns, task=asked.task, encoding=asked.encoding)
     task = asked.task or whole.task
     if valid is None:
         data, held_out = _hold_out(folder, whole, task)
     else:
-        if not columns.first_usual:
+        if not columns.as_format_2:
             columns = Columns.for_model(whole.columns, **named)
         data, held_out = whole, read_labelled(valid, columns, task=task, encoding=asked.encoding)
     folder.depends_on(**{"training data": _digest(data), "held-out data": _digest(held_out)})

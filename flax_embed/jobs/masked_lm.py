@@ -33,7 +33,6 @@ _ENOUGH_STEPS = 2000
 _LEAST_BATCH_TOKENS = 2048  # Keeps a CPU busy.
 _DEVICE_TOKENS = 16_384  # Keeps an accelerator busy.
 _SAMPLE_TOKENS = 32_768  # Of held-out text, scored while the run is under way.
-_MOST_UNKNOWN = 0.2  # Of a corpus's tokens.
 
 
 def prepare_text(
@@ -48,7 +47,8 @@ def prepare_text(
         f"{len(text.starts):,}",
         " or ".join(text.units),
     )
-    _check_unknown(text, tokenizer, resumed=data.resumed)
+    if (unknown := text.unknown_rate(tokenizer)) > 0.01:
+        logger.warning("%.1f%% of the tokens are unknown to the tokenizer", 100 * unknown)
     data.check_size("size", text)
     if held_out is None:
         text, held_out = data.hold_out(text)
@@ -56,19 +56,6 @@ def prepare_text(
     else:
         data.check_size("valid_size", held_out)
     return text, held_out
-
-
-def _check_unknown(text: TokenizedText, tokenizer: Tokenizer, *, resumed: bool) -> None:
-    """Unknown tokens are never masked, so no loss would show how much of the text is lost."""
-    unknown = 0 if tokenizer.unk_id is None else text.counts[tokenizer.unk_id] / text.num_tokens
-    if unknown > _MOST_UNKNOWN and not resumed:
-        raise InputError(
-            f"{unknown:.0%} of the corpus's tokens are unknown to the tokenizer. Give a pretrained "
-            "model the missing characters with `adapt` and enough `--new-tokens`, or train a new "
-            "one with a tokenizer from `flax-embed tokenizer --kind bpe`."
-        )
-    if unknown > 0.01:
-        logger.warning("%.1f%% of the tokens are unknown to the tokenizer", 100 * unknown)
 
 
 def default_length(hardware: Hardware) -> int:

@@ -18,8 +18,10 @@ from flax_embed.data.cache import TokenizedText
 from flax_embed.errors import InputError
 from flax_embed.jobs.run_folder import RunFolder
 from flax_embed.jobs.settings import MaskedLMSettings
+from flax_embed.text.columns import Columns
 from flax_embed.text.corpus import Corpus, Paths
 from flax_embed.text.files import check_file
+from flax_embed.text.tables import Table
 
 Value = TypeVar("Value")
 
@@ -50,6 +52,7 @@ class RunData:
             name: getattr(self._settings, name) for name in ("documents", "text_column", "encoding")
         }
         text = kind(corpus, **reading)
+        text.announce()
         if valid is None:
             return self._with_units("documents", text), None
         held_out = kind(valid, **reading)
@@ -98,7 +101,7 @@ class RunData:
 
 
 class _FirstListingCorpus(Corpus):
-    """Lists files as runs before format 3 did.
+    """Lists files and reads tables as runs before format 3 did.
 
     They followed no link to a folder, took no CSV or TSV file from one, looked through no
     compression but gzip, and read a file as often as it was found.
@@ -111,6 +114,9 @@ class _FirstListingCorpus(Corpus):
         for file in files:
             check_file(file)
         return files
+
+    def _table(self, path: Path) -> Table:
+        return Table(path, Columns({"text": self.text_column}, as_format_2=True), self.encoding)
 
     def _walk(self, top: Path) -> list[Path]:
         found = []

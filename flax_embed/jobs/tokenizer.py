@@ -21,12 +21,11 @@ def measure(tokenizer: Tokenizer, corpus: Corpus) -> dict[str, Any]:
     corpus = corpus.for_lengths()
     text = tokenize(corpus, tokenizer)
     words = sum(len(_WORD.findall(passage)) for passage, _ in corpus.passages())
-    unknown = 0 if tokenizer.unk_id is None else int(text.counts[tokenizer.unk_id])
     return {
         "vocab_size": tokenizer.size,
         "tokens": text.num_tokens,
         "tokens_per_word": text.num_tokens / words,
-        "unknown_rate": unknown / text.num_tokens,
+        "unknown_rate": text.unknown_rate(tokenizer),
         "documents": " or ".join(text.units),
         "document_lengths": text.length_percentiles(),
     }
@@ -48,6 +47,7 @@ def learn_tokenizer(
     """Learns a tokenizer, saves it in `out`, and returns its `measure` on the corpus."""
     folder = local_path(out)
     text = Corpus(corpus, documents=documents, text_column=text_column, encoding=encoding)
+    text.announce()
     held = contents(folder)
     if others := held - {"tokenizer.json", "tokenizer_config.json"}:
         raise InputError(f"{out} holds other files, such as {min(others)}. Choose a new folder.")

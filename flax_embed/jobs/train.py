@@ -10,6 +10,7 @@ from flax import nnx
 
 from flax_embed.data.cache import TokenizedText
 from flax_embed.data.masking import evaluation_examples
+from flax_embed.errors import InputError
 from flax_embed.hardware import Hardware
 from flax_embed.inference.model import Model, load
 from flax_embed.inference.scoring import score_tokens
@@ -82,6 +83,8 @@ def train(
         text, held_out = masked_lm.prepare_text(
             data, *texts, tokenizer, whole_word=chosen.whole_word
         )
+        if not data.resumed:
+            _check_known(text, tokenizer)
         if trained is None:
             shape, chosen = starting.new_config(chosen, tokenizer)
             model = starting.new_model(shape, chosen, tokenizer, text, hardware)
@@ -139,6 +142,16 @@ def dry_run(
         "mesh": dict(trainer.mesh.shape),
         "bytes_per_device": trainer.memory(batch),
     }
+
+
+def _check_known(text: TokenizedText, tokenizer: Tokenizer) -> None:
+    """Unknown tokens are never masked, so no loss would show that most of the text is lost."""
+    if (unknown := text.unknown_rate(tokenizer)) > 0.5:
+        raise InputError(
+            f"{unknown:.0%} of the corpus's tokens are unknown to the tokenizer. Give a pretrained "
+            "model the missing characters with `adapt`, or train a new one with a tokenizer from "
+            "`flax-embed tokenizer --kind bpe`."
+        )
 
 
 def _begin(

@@ -46,12 +46,13 @@ class Columns:
       named: Each wanted role, and the name that the user gave it or None. Only "pair" is optional.
       trained: The names that the roles had in a model's training data. They come before the usual
         ones, and a "pair" among them is required.
-      first_usual: Takes the first usual name unchecked, as the runs of format 2 did.
+      as_format_2: Reads what a run folder of format 2 began with: the first usual names unchecked,
+        a repeated header as a row, and a CoNLL line's first and last cell.
     """
 
     named: Mapping[str, str | None]
     trained: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    first_usual: bool = False
+    as_format_2: bool = False
 
     @classmethod
     def for_model(cls, trained: Mapping[str, str], **named: str | None) -> "Columns":
@@ -75,7 +76,7 @@ class Columns:
         open_roles = [role for role, name in self.named.items() if name is None]
         for role in open_roles:
             take(role, self.trained.get(role))
-        if {"text", "pair"} <= set(open_roles) - set(found) and not self.first_usual:
+        if {"text", "pair"} <= set(open_roles) - set(found) and not self.as_format_2:
             for first, second in _PAIRS:
                 if {first, second} <= free.keys() and "text" not in free:
                     take("text", first)
@@ -111,7 +112,7 @@ class Columns:
         return found
 
     def _is_guess(self, role: str, found: Mapping[str, str]) -> bool:
-        if role not in found or self.named[role] is not None or self.first_usual:
+        if role not in found or self.named[role] is not None or self.as_format_2:
             return False
         return fold(found[role]) not in (role, fold(self.trained.get(role, role)))
 

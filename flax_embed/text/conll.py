@@ -10,14 +10,23 @@ from typing import NamedTuple
 from flax_embed.errors import InputError
 from flax_embed.text.columns import Columns
 from flax_embed.text.entities import Scheme
-from flax_embed.text.files import numbered_lines
+from flax_embed.text.files import numbered_lines, read_lines
 
 logger = logging.getLogger(__name__)
 
 CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes")
 _NUMBER = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U numbers contractions 1-2, and elided words 1.1.
 _CELL = re.compile(r"[^ \t]+")  # Other kinds of space may be words.
+_FIELD = re.compile(r"# .*[=:] ")
 _HEADER = re.compile(r"(?i)(\w+\s+)?(word|token)s?\s+(\w+\s+)*(\w+_)?(tag|label|ner)s?\s*")
+
+
+class Sentences(NamedTuple):
+    """Each sentence's words and their tags, and the numbers of the columns that held them."""
+
+    words: list[list[str]]
+    tags: list[list[str]]
+    columns: dict[str, str]
 
 
 class _Line(NamedTuple):
@@ -30,13 +39,15 @@ def read_conll(
     path: Path,
     encoding: str,
     columns: Columns,
-) -> tuple[list[list[str]], list[list[str]], dict[str, str]]:
-    """Returns each sentence's words, their tags, and the columns taken, which are numbered from 1.
+) -> Sentences:
+    """Reads a file, whose columns are named by their numbers, from 1.
 
     If no "label" is wanted, the tags are whatever the last column holds.
     """
     need_tags = "label" in columns.named
     word_column, tag_column = columns.named["text"], columns.named.get("label")
+    if columns.as_format_2:
+        return _first_and_last(path, encoding)
     lines = _word_lines(path, encoding)
     rows = _cells(lines)
     for line, cells in zip(lines, rows, strict=True):
@@ -69,7 +80,22 @@ def read_conll(
         if not numbered or cells[0].isdigit():
             words[-1].append(cells[word])
             tags[-1].append(cells[tag])
-    return words, tags, {"text": str(word + 1), "label": str(tag % width + 1)}
+    return Sentences(words, tags, {"text": str(word + 1), "label": str(tag % width + 1)})
+
+
+def _first_and_last(path: Path, encoding: str) -> Sentences:
+    """Reads a file as the run folders of format 2 did."""
+    words: list[list[str]] = [[]]
+    tags: list[list[str]] = [[]]
+    for line in read_lines(path, encoding):
+        cells = _CELL.findall(line)
+        if not line.strip() or cells[0] == "-DOCSTART-":
+            words.append([])
+            tags.append([])
+        elif words[-1] or not _FIELD.match(line):
+            words[-1].append(cells[0])
+            tags[-1].append(cells[-1])
+    return Sentences(list(filter(None, words)), list(filter(None, tags)), {})
 
 
 def _word_lines(path: Path, encoding: str) -> list[_Line]:
@@ -80,7 +106,7 @@ def _word_lines(path: Path, encoding: str) -> list[_Line]:
     def is_comment(text: str) -> bool:
         last = text.split()[-1]
         tagged = len(text.split()) > 1 and (last in tags or re.fullmatch(r"[BISU]-\w+", last))
-        return bool(re.match(r"# .*[=:] ", text)) or not tagged
+        return bool(_FIELD.match(text)) or not tagged
 
     kept: list[_Line] = []
     opens = True

@@ -15,9 +15,10 @@ from typing import Self
 from flax_embed.errors import InputError, check_choice
 from flax_embed.options import Documents
 from flax_embed.storage import PathLike
+from flax_embed.text.columns import Columns
 from flax_embed.text.files import read_lines, suffix
 from flax_embed.text.folders import find_files
-from flax_embed.text.tables import TABLE_SUFFIXES, read_table
+from flax_embed.text.tables import TABLE_SUFFIXES, Table
 
 logger = logging.getLogger(__name__)
 
@@ -152,7 +153,7 @@ class Corpus:
         """Yields each line or record that holds text, with its file and line number."""
         for path in self.files:
             if suffix(path) in TABLE_SUFFIXES:
-                rows = read_table(path, {"text": self.text_column}, self.encoding)
+                rows = self._table(path)
                 lines: Iterable[tuple[int, str]] = ((n, cells["text"]) for n, cells in rows)
             else:
                 lines = enumerate(map(str.strip, read_lines(path, self.encoding)), 1)
@@ -198,8 +199,17 @@ class Corpus:
             elif unit == "block":
                 opens = True
 
+    def _table(self, path: Path) -> Table:
+        return Table(path, Columns({"text": self.text_column}), self.encoding)
+
+    def announce(self) -> None:
+        """Says which column holds the text, once for each header."""
+        tables = [self._table(path) for path in self.files if suffix(path) in TABLE_SUFFIXES]
+        for table in {tuple(table.header): table for table in tables if table.header}.values():
+            table.announce()
+
     def _records(self, path: Path) -> Iterator[tuple[str, bool]]:
-        for _, cells in read_table(path, {"text": self.text_column}, self.encoding):
+        for _, cells in self._table(path):
             yield cells["text"], True
 
 

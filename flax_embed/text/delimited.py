@@ -42,7 +42,7 @@ class Delimited:
 
     def __init__(self, path: Path, columns: Columns, encoding: str) -> None:
         csv.field_size_limit(_LONGEST_CELL)
-        self.path, self.encoding = path, encoding
+        self.path, self.encoding, self._columns = path, encoding, columns
         self._header = _locate_header(path, columns, encoding)
         self.header = self._header.cells
 
@@ -78,7 +78,7 @@ class Delimited:
 
     def _body(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
         width, headings = self._header.width, [fold(name) for name in self.header]
-        known = set(headings)
+        known = set() if self._columns.as_format_2 else set(headings)
         for number, cells in self._parse(quoted):
             if not any(cell.strip() for cell in cells):
                 cells = [""] * width
@@ -138,7 +138,7 @@ def _locate_header(path: Path, columns: Columns, encoding: str) -> _Line:
         raise InputError(f"{path} has no header in its first {_HEADER_WITHIN} lines.")
     best = max(lines, key=lambda line: len(columns.find(line.cells)))
     given = {fold(name) for name in [*columns.named.values(), *columns.trained.values()] if name}
-    if columns.first_usual or len((_HEADINGS | given) & set(map(fold, best.cells))) > 1:
+    if columns.as_format_2 or len((_HEADINGS | given) & set(map(fold, best.cells))) > 1:
         return best
     # One known name may be a mere cell, such as "review", under a header that has none.
     above = [line for line in lines if line.number < best.number]

@@ -207,7 +207,7 @@ class Texts:
     def __init__(self, data: Any, columns: Columns, encoding: str = "utf-8") -> None:
         self._read: Callable[[], Iterable[Text]]
         if isinstance(data, Path) and suffix(data) in CONLL_SUFFIXES:
-            words, _, _ = read_conll(data, encoding, columns)
+            words = read_conll(data, encoding, columns).words
             self._read = lambda: _sentences(words)
         elif isinstance(data, Path) and suffix(data) not in TABLE_SUFFIXES:
             if given := [name for name in columns.named.values() if name is not None]:

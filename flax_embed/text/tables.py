@@ -97,6 +97,8 @@ class Table:
 
     def text(self, cell: Any, number: int, role: str) -> str:
         """Returns a cell as text. A missing value is empty."""
+        if isinstance(cell, bytes) and self._columns.as_format_2:
+            return str(cell)
         if isinstance(cell, bytes):
             try:
                 cell = codec(self._encoding).codec_info.decode(cell)[0]
@@ -111,13 +113,6 @@ class Table:
             raise InputError(f"{self.place(number)}: the {role} is a {type(cell).__name__}.")
         missing = cell is None or (isinstance(cell, float) and math.isnan(cell))
         return "" if missing else str(cell)
-
-
-def read_table(
-    path: Path, columns: Mapping[str, str | None], encoding: str = "utf-8"
-) -> Iterator[Row]:
-    """Yields a file's rows, for the roles and names of `Columns.named`."""
-    return iter(Table(path, Columns(columns), encoding))
 
 
 def is_frame(data: object) -> bool:

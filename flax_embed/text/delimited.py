@@ -132,7 +132,7 @@ def _locate_header(path: Path, columns: Columns, encoding: str) -> _Line:
         _Line(n, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
         for n, line in top
         for delimiter in sorted(delimiters, key=line.count, reverse=True)
-        if line.strip(delimiters + " ")
+        if line.strip(delimiters + " ") not in ("", "sep=")
     ]
     if not lines:
         raise InputError(f"{path} has no header in its first {_HEADER_WITHIN} lines.")
@@ -141,12 +141,13 @@ def _locate_header(path: Path, columns: Columns, encoding: str) -> _Line:
     if columns.as_format_2 or len((_HEADINGS | given) & set(map(fold, best.cells))) > 1:
         return best
     # One known name may be a mere cell, such as "review", under a header that has none.
-    above = [line for line in lines if line.number < best.number]
+    above = [
+        line for line in lines if line.number < best.number and line.delimiter == best.delimiter
+    ]
     if best.width > 1:
-        rivals = [line for line in above if line.delimiter == best.delimiter]
-        rivals = [line for line in rivals if line.width >= best.width and line.cells[0] != "sep="]
+        rivals = [line for line in above if line.width >= best.width]
+    elif all(line.number < best.number - 1 for line in above):  # A blank line sets them apart.
+        rivals = []
     else:
-        set_apart = not above or above[-1].number < best.number - 1
-        titled = bool(above) and above[0].number == above[-1].number and " " in above[0].cells[0]
-        rivals = [] if set_apart or titled else above
+        rivals = [line for line in above if line.width == 1 and " " not in line.cells[0].strip()]
     return rivals[0] if rivals and not given & set(map(fold, best.cells)) else best

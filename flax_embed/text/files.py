@@ -146,9 +146,10 @@ def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
 
 
 def _nul_error(path: Path, line: int) -> InputError:
-    utf_16 = line <= 2  # It has one by the first line's end.
-    remedy = "If the file is UTF-16, pass `--encoding utf-16le`." if utf_16 else "Delete it."
-    return InputError(f"{path}, line {line}, holds a NUL byte, which is not text. {remedy}")
+    remedy = "Delete it"
+    if line <= 2:  # UTF-16 has one by the first line's end.
+        remedy += " or, if the file is UTF-16, pass `--encoding utf-16le`"
+    return InputError(f"{path}, line {line}, holds a NUL byte, which is not text. {remedy}.")
 
 
 def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:

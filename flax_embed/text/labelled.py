@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +18,8 @@ from flax_embed.text.entities import Scheme, Span
 from flax_embed.text.files import read_lines, suffix
 from flax_embed.text.tables import TABLE_SUFFIXES, TYPED_SUFFIXES, Table
 from flax_embed.text.words import by_character, join_words
+
+_TOTAL = re.compile(r"(?i)((grand )?total|sum|合计|总计)?:?")
 
 Text = str | tuple[str, str]
 """One text, or a pair."""
@@ -55,7 +59,11 @@ class LabelledTexts:
 
     def numbers(self) -> list[float]:
         """Returns the labels as numbers."""
-        return labels.numbers(self.labels, self.place)
+        *rest, last = values = labels.numbers(self.labels, self.place)
+        is_sum = len(rest) > 1 and last and math.isclose(last, sum(rest), rel_tol=1e-4)
+        if is_sum and _TOTAL.fullmatch("".join(self.texts[-1])):
+            raise InputError(f"{self.place(-1)}, is the total of the rows above it. Delete it.")
+        return values
 
     def subset(self, indices: Sequence[int]) -> Self:
         """Returns some of the examples."""

@@ -127,10 +127,11 @@ def test_held_out_files_inside_the_corpus_s_folder_are_not_trained_on(job, begin
         job("data", "out")
 
 
-def test_a_corpus_that_is_largely_unknown_to_the_tokenizer_is_refused(job, tmp_path):
-    (tmp_path / "a.txt").write_text("cat 猫\n" * 50, encoding="utf-8")
-    with pytest.raises(fe.InputError, match=r"50% .* unknown .*`adapt`"):
-        job(tmp_path / "a.txt", tmp_path / "out")
+def test_a_corpus_that_is_largely_unknown_to_the_tokenizer_is_refused(tokenizer, tmp_path):
+    (tmp_path / "a.txt").write_text("cat 猫狗鸟\n" * 50, encoding="utf-8")
+    tokenizer.save(tmp_path / "tokenizer")
+    with pytest.raises(fe.InputError, match=r"75% .* unknown .*`adapt`"):
+        fe.train(tmp_path / "a.txt", tmp_path / "out", tokenizer=tmp_path / "tokenizer")
     assert not (tmp_path / "out").exists()
 
 

@@ -215,6 +215,11 @@ def test_labels_that_are_in_doubt_are_an_error(tmp_path, labels, message):
         table.numbers() if table.task == "regression" else None
 
 
+def test_a_spreadsheet_s_total_is_no_example(tmp_path):
+    with pytest.raises(fe.InputError, match="line 4, is the total"):
+        read(tmp_path, "a.csv", "text,score\na,1.5\nb,2\nTotal,3.5\n").numbers()
+
+
 def test_a_minus_sign_is_read(tmp_path):
     assert with_labels(tmp_path, ["−0.5", "1"]).numbers() == [-0.5, 1]
 

@@ -32,6 +32,7 @@ def texts(folder, name, content, columns=ONE, **options):
         ("a.csv", "id,text\n1,cat\n,\n\n \n3,dog\n", ["cat", "", "dog"]),
         ("a.csv", "text\ncat\ntext\n", ["cat", "text"]),
         ("a.csv", "All my texts\ntext\ncat\n", ["cat"]),
+        ("a.csv", "sep=;\nMy texts\nMade in 2027\ntext\ncat\n", ["cat"]),
         ("a.csv", "sep=,\nn,text\n1,cat\n", ["cat"]),
         ("a.csv", "title,content\nA cat,The cat purrs all day.\n", ["The cat purrs all day."]),
         ("a.tsv", 'text\n"a\ncat"\ndog\n', ["a\ncat", "dog"]),

@@ -1,6 +1,6 @@
 """Run folders that released commits wrote open, resume and go on.
 
-Each archive in `fixtures/` holds the inputs and outputs of the calls in `COMMANDS`, made by the
+Each archive in `fixtures/` holds the inputs and outputs of the calls below, made by the
 commit in its name. An archive is never written again: a new release adds its own.
 """
 
@@ -54,3 +54,21 @@ def test_a_stored_run_ends_as_it_did_and_can_be_lengthened(archive, command, tmp
 
     assert resumed_from(COMMANDS[command](steps=8)) == earlier
     assert read_metrics(folder)[-1]["step"] == 8
+
+
+@pytest.mark.parametrize(
+    ("task", "file"), [("tagging", "places.conll"), ("regression", "prices.csv")]
+)
+def test_a_stored_run_keeps_the_examples_that_it_began_with(task, file, tmp_path):
+    """Today these files would give other words, tokens, columns, labels and held-out examples."""
+    shutil.unpack_archive(ROOT / "tests/fixtures/finetunes-7775646.tar.xz", tmp_path, filter="data")
+    folder, settings = tmp_path / task, SHARED | {"learning_rate": 1e-2, "batch_size": 4}
+    losses = [record["loss"] for record in read_metrics(folder)]
+    for _ in range(2):  # The first time rewrites run.toml in today's format.
+        shutil.rmtree(folder / "checkpoints/6")
+        assert (
+            0
+            < fe.finetune(tmp_path / "base", tmp_path / file, folder, **settings)["resumed_from"]
+            < 6
+        )
+        assert [r["loss"] for r in read_metrics(folder)] == pytest.approx(losses, abs=1e-4)

@@ -4,11 +4,15 @@ A file is written under a scratch name and renamed. A mounted bucket cannot rena
 folder is written as a draft with a name of its own, and counts once its commit file is there.
 """
 
+import errno
 import json
 import os
 import re
+import stat
+import zlib
 from collections.abc import Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from glob import escape
 from pathlib import Path
 
 from flax_embed import scratch
@@ -16,6 +20,9 @@ from flax_embed.errors import InputError
 
 PathLike = str | os.PathLike[str]
 LOCK = ".lock"
+RUN_FILE = "run.toml"
+UNFINISHED = ".unfinished"
+"""Stands in a run's folder for as long as the run has a model still to write."""
 _INCOMING = ".incoming"
 _CONFIG, _MODULES = "config.json", "modules.json"
 # `Path` turns "gs://bucket" into "gs:/bucket". A scheme of one letter is a Windows drive.
@@ -33,14 +40,52 @@ def local_path(path: PathLike) -> Path:
     return Path(path)
 
 
+def entries(folder: Path) -> set[str]:
+    """Returns the names in a folder, or none if it is missing.
+
+    Unlike `glob` and `exists`, this raises if the folder cannot be read.
+    """
+    try:
+        return {path.name for path in folder.iterdir()}
+    except FileNotFoundError:
+        return set()
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """Yields the files at any depth of a folder."""
+    for name in sorted(entries(folder)):
+        path = folder / name
+        if stat.S_ISDIR(path.stat().st_mode):
+            yield from files_under(path)
+        else:
+            yield path
+
+
+def file_checksum(path: Path) -> str:
+    """Returns a file's CRC-32."""
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
+
+
+def _flush(path: Path) -> None:
+    """Waits until a file is on the disk. A network file system may only now find that full."""
+    with path.open("rb+") as file:
+        try:
+            os.fsync(file)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+                raise
+
+
 def contents(folder: Path) -> set[str]:
     """Returns the names in a folder that may not exist yet, without our lock and scratch files."""
-    if not folder.exists():
-        return set()
-    if not folder.is_dir():
+    if folder.is_file():
         raise InputError(f"{folder} is a file, not a folder.")
-    names = {path.name for path in folder.iterdir() if path.suffix != scratch.SUFFIX}
-    return {name for name in names if name != LOCK and not name.startswith(_INCOMING)}
+    names = entries(folder) - {LOCK, UNFINISHED}
+    return {n for n in names if not n.endswith(scratch.SUFFIX) and not n.startswith(_INCOMING)}
 
 
 @contextmanager
@@ -48,6 +93,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path, whose file becomes `path` if the block succeeds."""
     with scratch.scratch_for(path) as file:
         yield file
+        _flush(file)
         file.replace(path)
 
 
@@ -65,12 +111,12 @@ def write_json(path: Path, value: object) -> None:
 def move_files(source: Path, target: Path, *, skip: Container[str] = ()) -> None:
     """Moves a folder's files one by one, never through a link, and perhaps beside another mover."""
     target.mkdir(exist_ok=True)
-    for path in list(source.glob("*")):
-        moved = target / path.name
-        if path.name in skip:
+    for name in entries(source):
+        if name in skip:
             continue
+        path, moved = source / name, target / name
         with suppress(FileNotFoundError):
-            if path.is_dir() and not path.is_symlink():
+            if stat.S_ISDIR(path.lstat().st_mode):
                 if moved.is_symlink():
                     moved.unlink()
                 move_files(path, moved)
@@ -86,13 +132,13 @@ def drafting(path: Path, commit_file: str) -> Iterator[Path]:
     try:
         yield draft
     finally:
-        if not (draft / commit_file).exists():
+        if commit_file not in entries(draft):
             scratch.remove(draft)
 
 
 def committed_drafts(path: Path, commit_file: str) -> list[Path]:
     """Returns the whole drafts of `path`."""
-    drafts = sorted(path.parent.glob(f"{path.name}*"))
+    drafts = sorted(path.parent.glob(f"{escape(path.name)}*"))
     return [draft for draft in drafts if (draft / commit_file).exists() and not draft.is_symlink()]
 
 
@@ -100,7 +146,7 @@ def clear_drafts(folder: Path, pattern: str, commit_file: str) -> None:
     """Deletes what killed writers left in `folder`, but for drafts that they had committed."""
     scratch.clear_scratch(folder)
     for draft in folder.glob(f"{pattern}.{scratch.STAMP_PATTERN}"):
-        if not (draft / commit_file).exists() and scratch.is_abandoned(draft):
+        if scratch.is_abandoned(draft) and commit_file not in entries(draft):
             scratch.remove(draft)
 
 
@@ -109,14 +155,37 @@ def replacing_model(folder: Path, *, own_run: bool = False) -> Iterator[Path]:
     """Yields a draft folder, whose files replace the model in `folder`.
 
     Write config.json last, with `write_json`: that commits the draft, and whoever comes next,
-    writer or reader, moves it into place.
+    writer or reader, moves it into place. A run's folder takes a model from anyone but its
+    `own_run` only once that run has finished.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    finish_replacing(folder)
-    clear_drafts(folder, _INCOMING, _CONFIG)
-    with drafting(folder / _INCOMING, _CONFIG) as draft:
-        yield draft
-    finish_replacing(folder)
+    with ExitStack() as stack:
+        if not own_run and entries(folder) & {LOCK, RUN_FILE}:
+            stack.enter_context(run_lock(folder))
+        finish_replacing(folder)
+        held = entries(folder)
+        if not own_run and RUN_FILE in held and (UNFINISHED in held or _CONFIG not in held):
+            raise InputError(
+                f"{folder} holds a run that has not finished, and would write its own model over "
+                "this one. Save to another folder."
+            )
+        clear_drafts(folder, _INCOMING, _CONFIG)
+        with drafting(folder / _INCOMING, _CONFIG) as draft:
+            yield draft
+        finish_replacing(folder)
+
+
+@contextmanager
+def run_lock(folder: Path) -> Iterator[None]:
+    """Holds a run's folder, or raises if anyone does already, in this process too."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(scratch.lock(folder / LOCK, wait=False))
+        except BlockingIOError:
+            raise InputError(
+                f"Another run is writing to {folder}. Choose another folder."
+            ) from None
+        yield
 
 
 def finish_replacing(folder: Path) -> None:
@@ -138,6 +207,9 @@ def _install(draft: Path, folder: Path) -> None:
             copies[name] = (draft / name).read_text(encoding="utf-8")
     if _CONFIG not in copies:  # Another process has finished.
         return
+    with suppress(FileNotFoundError):
+        for file in files_under(draft):
+            _flush(file)
     if (folder / _CONFIG).exists():
         (folder / _MODULES).unlink(missing_ok=True)  # The old model's pooling rules.
         (folder / _CONFIG).unlink(missing_ok=True)

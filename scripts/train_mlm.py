@@ -41,7 +41,7 @@ def main() -> None:
     )
     print(optimizer.describe(nnx.state(encoder, nnx.Param)))
 
-    trainer = fe.Trainer(encoder, optimizer, partial(fe.task_loss, negatives=1024))
+    trainer = fe.Trainer(encoder, optimizer, partial(fe.task_loss, negatives=1024), donate=True)
     for step in range(args.steps):
         batch = fe.training_batch(rows, step, batch_size=BATCH_SIZE, rate=MASK_RATE)
         metrics = trainer.step(batch)

@@ -30,7 +30,7 @@ from flax_embed.training.step import (
 class Trainer:
     """Trains an NNX model on an objective, over every device of a mesh.
 
-    The trainer takes over the model's arrays; read the trained model back from `model`. A model
+    The trainer works on a copy of the weights; read the trained model back from `model`. A model
     that holds only shapes allocates nothing, and can be asked for its `memory`.
 
     Args:
@@ -42,6 +42,7 @@ class Trainer:
       mesh: From `make_mesh`. By default every device holds all of the state.
       probe: See `Probe`. Its results join the monitors.
       platform: Whose form of the step to take, as in `Compute`; by default the mesh's.
+      donate: Takes over the model's arrays, which spares the copy and leaves the model unusable.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Trainer:
         mesh: Mesh | None = None,
         probe: Probe | None = None,
         platform: str | None = None,
+        donate: bool = False,
     ) -> None:
         self.mesh = make_mesh() if mesh is None else with_all_axes(mesh)
         self.micro_batches = micro_batches
@@ -91,11 +93,11 @@ class Trainer:
             partial(observe, graphdef=self._graphdef, probe=probe), out_shardings=everywhere
         )
         self._unobserved: monitors.Monitors | None = None
-        self.state: TrainState
-        if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(weights)):
-            self.state = jax.tree.map(lambda x, to: x.update(sharding=to), shapes, layout)
-        else:
-            self.state = self._start(*place_weights(weights, self.mesh))
+        self._shapes: TrainState = jax.tree.map(lambda x, to: x.update(sharding=to), shapes, layout)
+        self.state = self._shapes
+        if not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(weights)):
+            begin = self._start if donate else jax.jit(start, out_shardings=layout)
+            self.state = begin(*place_weights(weights, self.mesh))
 
     @property
     def model(self) -> Any:
@@ -111,6 +113,14 @@ class Trainer:
     def restart(self) -> None:
         """Keeps the weights, and goes back to step 0 with a fresh optimiser."""
         self.state = self._start(self.state.params, self.state.frozen)
+
+    def release(self) -> TrainState:
+        """Frees the state, and returns its shapes and shardings, to restore a checkpoint into."""
+        for array in jax.tree.leaves(self.state):
+            if isinstance(array, jax.Array):
+                array.delete()
+        self.state = self._shapes
+        return self._shapes
 
     def step(self, batch: PyTree, rate: float = 1.0, *, monitor: bool = False) -> StepMetrics:
         """Starts one update on a batch of arrays whose first axis is rows.

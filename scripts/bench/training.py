@@ -53,7 +53,9 @@ def _ours(
         fe.tune_process()
     encoder = fe.Encoder(job.config, rngs=nnx.Rngs(0)).in_precision(fe.fastest_precision(), **how)
     optimizer = fe.optim.embedding_groups(1e-4)
-    trainer = fe.Trainer(encoder, optimizer, fe.task_loss, probe=probe if monitors else None)
+    trainer = fe.Trainer(
+        encoder, optimizer, fe.task_loss, probe=probe if monitors else None, donate=True
+    )
     steps = itertools.count()
 
     def work() -> str:

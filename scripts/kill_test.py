@@ -36,7 +36,7 @@ def losses(out: Path) -> list[float]:
 
 def saving(out: Path) -> bool:
     steps = out.glob("checkpoints/*[0-9]")
-    return any(not (step / "commit_success.txt").exists() for step in steps)
+    return any(not (step / "checksums.json").exists() for step in steps)
 
 
 def exporting(out: Path) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from flax_embed.allocation import host_memory
 from flax_embed.data.batch import Batch
 from flax_embed.errors import InputError
 from flax_embed.hardware import Hardware, device_memory, fastest_precision
@@ -26,6 +27,9 @@ logger = logging.getLogger(__name__)
 
 _BYTES_A_PARAMETER = 16  # The weight, its gradient and two moments.
 _STATE_SHARE, _USABLE_SHARE = 0.25, 0.9  # Of a device's memory.
+_LEAST_BYTES_A_PARAMETER = 12  # Muon keeps one moment.
+_HOST_BYTES_A_TOKEN = 128  # Of three batches: one in use, and two being made.
+_LARGEST_REPEATING_BATCH = 2**16
 
 
 def start_devices(settings: RunSettings) -> Hardware:
@@ -57,6 +61,39 @@ def _sizes(config: EncoderConfig) -> tuple[int, int]:
     encoder = abstract_encoder(config)
     every, by_token = surgery.weights(encoder), surgery.vocabulary_weights(encoder)
     return sum(w.size for w in every.values()), sum(w.size for w in by_token.values())
+
+
+def check_model_size(config: EncoderConfig, hardware: Hardware) -> None:
+    """Refuses a model that no mesh could train, before any of it is allocated."""
+    total, _ = _sizes(config)
+    # One device gathers all of the weights, to score and save them.
+    needed = total * max(4, _LEAST_BYTES_A_PARAMETER / len(hardware.devices))
+    if needed > hardware.memory:
+        raise InputError(
+            f"A model of {total:,} parameters needs at least {needed / 1e9:.3g} GB on each device, "
+            f"which has {hardware.memory / 1e9:.3g} GB. Use a smaller `--size`, `--mlp-features` "
+            "or `--vocab-size`."
+        )
+
+
+def check_batch(batch_size: int, steps_per_epoch: float, rows: Callable[[slice], Batch]) -> None:
+    """Refuses a batch that the data cannot fill or a host cannot hold, before it is made.
+
+    Micro-batches spare only the devices' memory: a host makes its share of a batch all at once.
+    """
+    if batch_size > _LARGEST_REPEATING_BATCH and steps_per_epoch < 1:
+        raise InputError(
+            f"`batch_size={batch_size}` is more than the {round(batch_size * steps_per_epoch):,} "
+            "sequences in the training data. It counts sequences, not tokens: use a smaller one."
+        )
+    length = rows(slice(1)).rows.ids.shape[1]
+    needed = _HOST_BYTES_A_TOKEN * length * batch_size / jax.process_count()
+    if hosts.from_all(needed > host_memory()).any():
+        raise InputError(
+            f"`batch_size={batch_size}` sequences of {length:,} tokens need {needed / 1e9:.3g} GB "
+            "on each host, which is more than it has. Use a smaller `--batch-size` or "
+            "`--max-length`."
+        )
 
 
 def choose_mesh(settings: RunSettings, config: EncoderConfig, hardware: Hardware) -> Mesh:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,14 @@ from flax_embed.compute import Compute
 from flax_embed.data.batch import Batch
 from flax_embed.diagnose.findings import worst_first
 from flax_embed.diagnose.watch import Watch
-from flax_embed.errors import InputError
 from flax_embed.hardware import Hardware
-from flax_embed.hub.folder import write_folder
-from flax_embed.inference.model import Model
+from flax_embed.inference.model import Model, load
 from flax_embed.jobs.doctor import Patient
-from flax_embed.jobs.fitting import choose_mesh, fit_memory
+from flax_embed.jobs.fitting import check_batch, choose_mesh, fit_memory
+from flax_embed.jobs.resuming import begin, publish
 from flax_embed.jobs.run_folder import RunFolder
 from flax_embed.jobs.settings import MOST_STEPS, RunSettings
+from flax_embed.jobs.starting import with_head_dropout
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder, abstract_encoder
 from flax_embed.model.kernels import choose_compute
@@ -30,10 +31,9 @@ from flax_embed.model.losses import task_loss
 from flax_embed.model.probe import probe
 from flax_embed.optim.matching import LAYER_MATRICES
 from flax_embed.training import hosts
-from flax_embed.training.checkpoints import Checkpoints
 from flax_embed.training.loop import Outcome, Plan, Progress, fit, seconds_per_step
 from flax_embed.training.mesh import check_batch_size
-from flax_embed.training.metrics import Record, read_metrics
+from flax_embed.training.metrics import Record, best_step, read_metrics
 from flax_embed.training.step import Objective
 from flax_embed.training.trainer import Trainer
 
@@ -98,7 +98,7 @@ class Course:
 def make_trainer(
     course: Course, hardware: Hardware, mesh: Mesh, encoder: Encoder, settings: Any
 ) -> Trainer:
-    """Returns the trainer for settings that are all decided."""
+    """Returns the trainer for settings that are all decided. It takes the encoder's arrays."""
     compute = Compute(settings.precision, hardware.platform, settings.attention, settings.remat)
     return Trainer(
         encoder.with_compute(compute),
@@ -109,6 +109,7 @@ def make_trainer(
         mesh=mesh,
         probe=probe,
         platform=compute.platform,
+        donate=True,
     )
 
 
@@ -118,6 +119,7 @@ def fit_devices(
     """Returns the mesh, and the settings with all that depends on the devices decided."""
     mesh = choose_mesh(settings, config, hardware)
     check_batch_size(mesh.size, settings.batch_size, settings.micro_batches or 1)
+    check_batch(settings.batch_size, course.steps_per_epoch, partial(course.batch, 0))
     settings = settings.decide(precision=hardware.precision)
     compute = choose_compute(
         config,
@@ -154,6 +156,8 @@ def _steps(
         return settings.steps
     if earlier.get("steps") and settings.minutes is None:
         return int(earlier["steps"])
+    if folder.finished and settings.minutes and settings.minutes == folder.finished.minutes:
+        return folder.finished.steps
     if settings.minutes is not None and "minutes" in earlier:
         return max(round(earlier["steps"] * settings.minutes / earlier["minutes"]), 1)
     minutes = settings.minutes or course.default_minutes
@@ -172,6 +176,7 @@ def run(
     progress: Progress | None,
 ) -> tuple[Plan, Outcome]:
     """Trains `model` in place, or resumes its training, and records the run in `folder`."""
+    model.encoder = with_head_dropout(model.encoder, settings, folder)
     mesh, settings = fit_devices(settings, model.config, course, hardware)
     share = hosts.share(settings.batch_size)
 
@@ -206,21 +211,39 @@ def run(
         save_every=settings.save_every,
         best=course.best,
     )
-    if folder.earlier and steps != folder.earlier["steps"]:
-        _check_not_shortened(folder, steps)
-        Checkpoints(folder.path / "checkpoints").discard_after(folder.earlier["decay_start"])
-    elif "minutes" in folder.earlier:
-        settings = settings.decide(minutes=folder.earlier["minutes"])
-    folder.record(settings, decay_start=plan.decay_start)
+    checkpoints = begin(folder, settings, plan, trainer)
     hosts.on_leader(lambda: _keep_tokenizer(model, folder.path))
-    outcome = fit(
-        trainer, batch, plan, folder.path, evaluate=course.evaluate, progress=_watching(progress)
-    )
-    model.encoder = course.finish(trainer.whole_model()).in_precision("float32")
-    hosts.on_leader(lambda: write_folder(folder.path, model.stored(), own_run=True))
+    outcome = Outcome(resumed_from=steps, tokens_per_second=0, kept_step=steps)
+    if checkpoints.steps() or not folder.has_finished(steps):
+        outcome = fit(
+            trainer,
+            batch,
+            plan,
+            folder.path,
+            evaluate=course.evaluate,
+            progress=_watching(progress),
+        )
+    if folder.has_finished(steps):
+        logger.info("The run has finished, and its model stays as it is")
+        trainer.release()
+        model.encoder = load(folder.path).encoder.in_precision("float32")
+        outcome = _earlier_outcome(folder, plan, outcome.resumed_from)
+    else:
+        model.encoder = course.finish(trainer.whole_model()).in_precision("float32")
+        publish(folder, model, outcome.kept_step)
+        checkpoints.prune(keep={outcome.kept_step})
     if settings.report:
         hosts.on_leader(lambda: _write_report(model, folder.path, course.counts))
     return plan, outcome
+
+
+def _earlier_outcome(folder: RunFolder[Any], plan: Plan, resumed_from: int) -> Outcome:
+    """Format 2 recorded the step that it kept only in its metrics."""
+    records = read_metrics(folder.path)
+    kept = folder.finished and folder.finished.kept_step
+    best = plan.best and best_step(records, plan.best)
+    speed = records[-1].get("tokens_per_second", 0) if records else 0
+    return Outcome(resumed_from, speed, kept or best or plan.steps)
 
 
 def _keep_tokenizer(model: Model, folder: Path) -> None:
@@ -247,12 +270,3 @@ def _watching(progress: Progress | None) -> Progress:
             progress(record, steps)
 
     return tell
-
-
-def _check_not_shortened(folder: RunFolder[Any], steps: int) -> None:
-    """A run may be shortened only while that throws no checkpoint away."""
-    if steps < folder.earlier["steps"] and Checkpoints(folder.path / "checkpoints").steps():
-        raise InputError(
-            f"{folder.path} holds a run of {folder.earlier['steps']} steps, which cannot be "
-            f"shortened to {steps}. Ask for as many or more, or choose a new folder."
-        )

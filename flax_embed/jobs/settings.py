@@ -5,6 +5,7 @@ None means that the run decides, and writes its choice to run.toml.
 
 import dataclasses
 import math
+import os
 import tomllib
 import typing
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, Literal, Self
 
 from flax_embed import options
 from flax_embed.errors import InputError, check_choice, suggestion
+from flax_embed.jobs.derived import BUDGETS, asked_settings
 from flax_embed.storage import PathLike
 from flax_embed.text.files import read_lines
 
@@ -48,6 +50,13 @@ def value_type(field: dataclasses.Field[Any]) -> Any:
     return (typing.get_args(field.type) or [field.type])[0]
 
 
+def _plain(value: Any) -> Any:
+    """Returns a path as a string, and a NumPy or JAX scalar as Python's."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
 def _check(field: dataclasses.Field[Any], value: Any) -> None:
     kind, shown = value_type(field), f"`{field.name}={value!r}`"
     if typing.get_origin(kind) is Literal:
@@ -73,7 +82,7 @@ class RunSettings:
 
     steps: int | None = setting("Updates to make.", least=1, most=MOST_STEPS, free=True)
     minutes: float | None = setting(
-        "Time to spend on updates, in place of --steps.", above=0, free=True
+        "Time to spend on updates, in place of --steps.", above=0, most=10**6, free=True
     )
     batch_size: int | None = setting(
         "Packed rows in each update, over all devices.", least=1, most=2**20
@@ -84,16 +93,18 @@ class RunSettings:
     )
     precision: options.Precision | None = setting("Of matrix products; by hardware.", free=True)
     seed: int = setting("Of weights, order, masks and dropout.", 0, least=0, below=2**31)
-    dropout: float | None = setting("Dropout rate throughout.", least=0, below=1)
+    dropout: float | None = setting("Dropout rate throughout, the head included.", least=0, below=1)
 
     optimizer: options.Optimizer | None = setting("Muon leaves tables and vectors to Adam.")
     muon_head: bool | None = setting("Muon also takes the head's dense layer.")
     learning_rate: float | None = setting("Peak rate.", above=0)
-    warmup_steps: int | None = setting("Steps over which the rate rises.", least=0)
+    warmup_steps: int | None = setting("Steps over which the rate rises.", least=0, most=MOST_STEPS)
     weight_decay: float = setting("Never on norms and biases.", 0.01, least=0)
     clip_norm: float = setting("Limit on the gradient's norm; 0 for none.", 1.0, least=0)
     embedding_rate: float | None = setting("The token table's factor on the rate.", least=0)
-    embedding_warmup: int | None = setting("Steps with the token table slowed.", least=0)
+    embedding_warmup: int | None = setting(
+        "Steps with the token table slowed.", least=0, most=MOST_STEPS
+    )
     embedding_warmup_factor: float = setting("By how much it is slowed.", 0.1, least=0)
     embedding_clip_norm: float = setting(
         "Limit for the token table alone; 0 for none.", 5.0, least=0
@@ -121,33 +132,36 @@ class RunSettings:
     processes: int | None = setting("With --coordinator: how many there are.", least=1, local=True)
     process_id: int | None = setting("With --coordinator: which this is.", least=0, local=True)
 
+    revision: str | None = setting("Branch, tag or commit of a Hugging Face model.", free=True)
     encoding: str = setting("Of files that have no byte-order mark.", "utf-8", free=True)
     text_column: str | None = setting("The column or JSON key that holds the text.")
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            if (value := getattr(self, field.name)) is not None or field.default is not None:
+            value = _plain(getattr(self, field.name))
+            object.__setattr__(self, field.name, value)
+            if value is not None or field.default is not None:
                 _check(field, value)
         if not self.coordinator and (self.processes or self.process_id is not None):
             raise InputError("`processes` and `process_id` need a `coordinator`.")
 
     @classmethod
     def create(cls, config: PathLike | None = None, **given: Any) -> Self:
-        """Combines a TOML file, such as a run's run.toml, with keywords that override it."""
-        given = {k: str(v) if isinstance(v, Path) else v for k, v in given.items() if v is not None}
-        values = {}
-        if config is not None:
-            document = read_toml(Path(config))
-            values = {k.replace("-", "_"): v for k, v in document.get("settings", document).items()}
-        if given.keys() & {"steps", "minutes"}:
-            values = {k: v for k, v in values.items() if k not in ("steps", "minutes")}
+        """Combines a TOML file with keywords that override it.
+
+        Of a run's run.toml it takes what was asked for, so that the rest is derived again.
+        """
+        given = {name: value for name, value in given.items() if value is not None}
+        values = {} if config is None else asked_settings(read_toml(Path(config)))
+        if given.keys() & BUDGETS:
+            values = {name: value for name, value in values.items() if name not in BUDGETS}
         values |= given
         known = [field.name for field in dataclasses.fields(cls)]
         for name in values:
             if name not in known:
                 raise InputError(f"`{name}` is not a setting.{suggestion(name, known)}")
-        if values.keys() >= {"steps", "minutes"}:
-            raise InputError("Give `steps` or `minutes`, not both.")
+        if len(budgets := [name for name in BUDGETS if name in values]) > 1:
+            raise InputError(f"Give `{budgets[0]}` or `{budgets[1]}`, not both.")
         return cls(**values)
 
     def decide(self, **choices: Any) -> Self:
@@ -171,7 +185,9 @@ class MaskedLMSettings(RunSettings):
     documents: options.Documents = setting("What a document is in a text file.", "auto")
     mask_rate: float | None = setting("Share of tokens to hide.", above=0, below=1)
     negatives: int | None = setting(
-        "Tokens sampled for the softmax, beside the targets; 0 for all.", least=0
+        "Tokens sampled for the softmax, beside the targets; 0 for all.",
+        least=0,
+        most=options.MOST_TOKENS,
     )
     whole_word: bool = setting("Hide all pieces of a word together.", False)
     terms: str | None = setting("A file of terms, each to become one token.")
@@ -195,7 +211,7 @@ class TrainSettings(MaskedLMSettings):
     num_heads: int | None = setting(
         "Else 64 wide each, and at least 8 with ALiBi.", least=1, scratch=True
     )
-    mlp_features: int | None = setting("Inner width of the MLP.", least=1, scratch=True)
+    mlp_features: int | None = setting("Inner width of the MLP.", least=1, most=2**20, scratch=True)
     tied_head: bool | None = setting("The head shares the token table.", scratch=True)
     positions: options.Positions | None = setting("The position scheme.", scratch=True)
     position_layout: options.Layout | None = setting("Of RoPE's or sinusoids' pairs.", scratch=True)
@@ -264,7 +280,9 @@ class AdaptSettings(MaskedLMSettings):
     new_rows: options.NewRows = setting(
         "Pieces' mean, with or without the whole-word shift.", "shift"
     )
-    new_rows_steps: int | None = setting("First steps, in which only new rows move.", least=0)
+    new_rows_steps: int | None = setting(
+        "First steps, in which only new rows move.", least=0, most=MOST_STEPS
+    )
     new_rows_rate: float = setting("New rows' factor on the rate.", 3.0, above=0)
 
 

@@ -15,8 +15,8 @@ from flax_embed.data.cache import TokenizedText
 from flax_embed.errors import InputError
 from flax_embed.hardware import Hardware
 from flax_embed.inference.model import Model
-from flax_embed.jobs.fitting import choose_mesh
-from flax_embed.jobs.run_folder import FORMAT
+from flax_embed.jobs.fitting import check_model_size, choose_mesh
+from flax_embed.jobs.run_folder import FORMAT, RunFolder
 from flax_embed.jobs.settings import RunSettings, TrainSettings
 from flax_embed.model import surgery
 from flax_embed.model.config import EncoderConfig
@@ -95,6 +95,7 @@ def new_model(
     hardware: Hardware,
 ) -> Model:
     """Returns an untrained model that already knows the tokens' frequencies."""
+    check_model_size(config, hardware)
     embedding_init = _table_init(settings, tokenizer, text)
 
     def build() -> Encoder:
@@ -138,6 +139,14 @@ def refit(model: Model, settings: RunSettings) -> None:
     if changes.get("segments") == "zeroed" and encoder.embed.segment_table is not None:
         replaced["embed/segment_table"] = jnp.zeros_like(encoder.embed.segment_table[...])
     model.encoder = surgery.rebuilt(encoder, replaced, **changes)
+
+
+def with_head_dropout(encoder: Encoder, settings: RunSettings, folder: RunFolder[Any]) -> Encoder:
+    """Gives a task's head the run's `dropout`. Runs before format 3 left the head its own."""
+    if settings.dropout is None or encoder.config.task == "masked_lm":
+        return encoder
+    rate = settings.dropout if folder.format > 2 else encoder.config.head_dropout
+    return surgery.rebuilt(encoder, head_dropout=folder.recall("head_dropout", lambda: rate))
 
 
 def model_digest(model: Model) -> str:

@@ -20,7 +20,8 @@ from flax_embed.errors import InputError
 from flax_embed.optim import warmup_stable_decay
 from flax_embed.streams import prefetched
 from flax_embed.training import hosts
-from flax_embed.training.checkpoints import Checkpoints
+from flax_embed.training.checkpoint import DamagedCheckpointError
+from flax_embed.training.checkpoints import FOLDER, Checkpoints, Schedule
 from flax_embed.training.metrics import MetricsLog, Record
 from flax_embed.training.step import StepMetrics
 from flax_embed.training.trainer import Trainer
@@ -54,6 +55,11 @@ class Plan:
     def decay_start(self) -> int:
         """The last step that a longer run would have reached in the same way."""
         return self.steps - self.decay_steps
+
+    @property
+    def schedule(self) -> Schedule:
+        """What decides which checkpoints this run can go on from."""
+        return Schedule(self.steps, self.decay_start)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,17 +175,16 @@ def fit(
     evaluate: Callable[[Any], Record],
     progress: Progress | None = None,
 ) -> Outcome:
-    """Trains to `plan.steps`, from the newest good checkpoint in `folder` if there is one.
+    """Trains to `plan.steps`, from step 0 or from the checkpoint that the trainer has restored.
 
     `batch` is a pure function of the step, so the checkpoint needs no iterator state. Ctrl-C and
     SIGTERM save, then raise `KeyboardInterrupt`.
     """
-    checkpoints = Checkpoints(folder / "checkpoints")
-    trainer.state = checkpoints.resume(trainer.state)
+    checkpoints = Checkpoints(folder / FOLDER, plan.schedule)
     start = int(trainer.state.step)
     if start:
         logger.info("Resuming from step %d of %d", start, plan.steps)
-    log = MetricsLog(folder, start)
+    log = MetricsLog(folder, start, checkpoints.records(start))
     last = log.records[-1] if log.records else {}
     schedule = warmup_stable_decay(
         1, plan.steps, warmup_steps=plan.warmup_steps, decay_steps=plan.decay_steps
@@ -187,8 +192,9 @@ def fit(
     rates = np.asarray(jax.jit(schedule)(np.arange(plan.steps)))
     meter, saved_at = _Meter(last.get("seconds", 0)), time.monotonic()
 
-    def best_step() -> int | None:
-        return log.best_step(plan.best) if plan.best else None
+    def best_step(latest: int) -> int | None:
+        """A step that has lost its checkpoint, as to a change of length, is out of the running."""
+        return log.best_step(plan.best, among={*checkpoints.steps(), latest}) if plan.best else None
 
     with _stop_requests() as stop, closing(log):
         try:
@@ -211,9 +217,12 @@ def fit(
                 record = meter.record(step, monitored=monitored)
                 record["learning_rate"] = plan.learning_rate * float(rates[step - 1])
                 log.add(record | (evaluate(trainer.whole_model()) if evaluating else {}))
-                if saving or (evaluating and step == best_step()):
-                    checkpoints.save(trainer.state, keep={plan.decay_start, best_step() or 0})
-                    saved_at = time.monotonic()
+                if saving or (evaluating and plan.best):
+                    checkpoints.wait()  # So that all processes see the same steps.
+                    best = best_step(step)
+                    if saving or step == best:
+                        checkpoints.save(trainer.state, log.records, keep={best or 0})
+                        saved_at = time.monotonic()
                 if progress is not None and hosts.is_leader():
                     progress(log.records[-1], plan.steps)
                 if stopping:
@@ -222,9 +231,13 @@ def fit(
         finally:
             checkpoints.wait()
 
-    kept = best_step()
-    if kept is None or kept not in checkpoints.steps():
-        kept = plan.steps
+    kept = best_step(plan.steps) or plan.steps
     if kept != plan.steps:
-        trainer.state = checkpoints.load(kept, trainer.state)
+        try:
+            trainer.state = checkpoints.load(kept, trainer.release())
+        except DamagedCheckpointError as error:
+            raise OSError(
+                f"{error}, and is the best step. Put back a copy, or delete it to end with the "
+                "best of the others."
+            ) from error
     return Outcome(start, meter.tokens_per_second or last.get("tokens_per_second", 0), kept)

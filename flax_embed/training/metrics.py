@@ -3,6 +3,8 @@
 import json
 import math
 import time
+from collections.abc import Container, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,38 +13,62 @@ from flax_embed.training import hosts
 
 Record = dict[str, float]
 
-_FILE = "metrics.jsonl"
+METRICS_FILE = "metrics.jsonl"
 
 
 def read_metrics(folder: Path) -> list[Record]:
-    """Returns the records in a folder, if it has any."""
-    if not (folder / _FILE).exists():
+    """Returns the records in a folder, if it has any, less the lines that a crash spoilt."""
+    try:
+        lines = (folder / METRICS_FILE).read_bytes().splitlines()
+    except FileNotFoundError:
         return []
-    # What follows the last line end is nothing, or a line that a crash cut short.
-    return [json.loads(line) for line in (folder / _FILE).read_text().split("\n")[:-1]]
+    records = []
+    for line in lines:
+        with suppress(ValueError):
+            records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict) and "step" in record]
+
+
+def as_lines(records: Iterable[Record]) -> str:
+    """Returns records as JSON Lines."""
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def best_step(records: Iterable[Record], key: str) -> int | None:
+    """Returns the first step at which `key` was highest, of those at which it is a number."""
+    scored = [record for record in records if not math.isnan(record.get(key, math.nan))]
+    return int(max(scored, key=lambda record: record[key])["step"]) if scored else None
 
 
 class MetricsLog:
     """The log of a run that stands at `step`. Lines from later steps, which were lost, go.
 
-    Every process keeps the records, and only the leader writes them.
+    Every process keeps the records, and only the leader writes them. By default the `records` so
+    far are those in the folder.
     """
 
-    def __init__(self, folder: Path, step: int) -> None:
-        self.path = folder / _FILE
+    def __init__(self, folder: Path, step: int, records: list[Record] | None = None) -> None:
+        self.path = folder / METRICS_FILE
         self._events: Any = None
-        self.records = [record for record in read_metrics(folder) if record["step"] <= step]
-        hosts.on_leader(lambda: self._open(step))
+        written = read_metrics(folder)
+        self.records = [r for r in (written if records is None else records) if r["step"] <= step]
+        hosts.on_leader(lambda: self._open(step, written))
 
-    def _open(self, step: int) -> None:
+    def _open(self, step: int, written: list[Record]) -> None:
         # Not `SummaryWriter`, whose thread would swallow a full disk and then block the run.
         from tensorboardX.event_file_writer import EventsWriter  # Imports PyTorch, if installed.
 
-        write_text(self.path, "".join(json.dumps(record) + "\n" for record in self.records))
+        write_text(self.path, as_lines(self.records))
         folder = self.path.absolute().with_name("tensorboard")
         folder.mkdir(exist_ok=True)
         self._events = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+        # These were logged before a run of another length took their place.
+        shared = sum(ours == theirs for ours, theirs in zip(self.records, written, strict=False))
+        if brought_back := self.records[shared:]:
+            step = int(self.records[shared - 1]["step"]) if shared else 0
         self._write_event(step + 1, session_log={"status": "START"})  # Hides the lost steps.
+        for record in brought_back:
+            self._write_scalars(record)
 
     def add(self, record: Record) -> None:
         """Appends a record, less any value that JSON cannot spell."""
@@ -51,7 +77,10 @@ class MetricsLog:
         if self._events is None:
             return
         with self.path.open("a") as file:
-            file.write(json.dumps(record) + "\n")
+            file.write(as_lines([record]))
+        self._write_scalars(record)
+
+    def _write_scalars(self, record: Record) -> None:
         scalars = [{"tag": key, "simple_value": record[key]} for key in record if key != "step"]
         self._write_event(int(record["step"]), summary={"value": scalars})
 
@@ -66,7 +95,6 @@ class MetricsLog:
         if self._events is not None:
             self._events.close()
 
-    def best_step(self, key: str) -> int | None:
-        """Returns the first step at which `key` was highest."""
-        scored = [record for record in self.records if key in record]
-        return int(max(scored, key=lambda record: record[key])["step"]) if scored else None
+    def best_step(self, key: str, *, among: Container[float] | None = None) -> int | None:
+        """Returns the `best_step` of all records, or of those `among` some steps."""
+        return best_step((r for r in self.records if among is None or r["step"] in among), key)

@@ -67,7 +67,7 @@ def test_a_run_trains_lengthens_and_sets_a_damaged_checkpoint_aside(corpus, tmp_
     (out / "checkpoints/8/_CHECKPOINT_METADATA").write_text("spoilt")
     assert fe.train(corpus, out, **QUICK | {"steps": 8}).resumed_from == 5
     assert (out / "model.safetensors").read_bytes() == weights
-    assert names(out / "checkpoints") == ["5", "8", "8.damaged"]
+    assert names(out / "checkpoints") == ["5-of-8", "8", "8.damaged"]
     assert (out / "checkpoints/8.damaged/_CHECKPOINT_METADATA").read_text() == "spoilt"
     assert names(out, ".*") == [".lock"]
 

@@ -86,7 +86,7 @@ def test_raising_the_steps_equals_a_longer_run_and_repeating_does_nothing(run, c
     assert fe.train(corpus, copy).resumed_from == 60
     assert weights(copy) == weights(run)
     assert fe.train(corpus, copy, steps=70, precision="float32").resumed_from == 36
-    fe.train(corpus, tmp_path / "long", config=run / "run.toml", steps=70)
+    fe.train(corpus, tmp_path / "long", config=run / "run.toml", steps=70, warmup_steps=3)
     assert weights(copy) == weights(tmp_path / "long")
 
 
@@ -150,6 +150,13 @@ def test_a_foreign_or_busy_folder_is_refused_untouched(corpus, tmp_path):
         (b"a b c", {"steps": True}, "type int"),
         (b"a b c", {"learning_rate": float("nan")}, "finite"),
         (b"a b c", {"batch_size": 6}, "batch_size=6.*4 devices"),
+        (b"a b c", {"batch_size": 10**6}, "more than the 1 sequences"),
+        (b"a b c", {"micro_batches": 10**5, "batch_size": None}, "batch_size=400000"),
+        (b"a b c", {"batch_size": 2**16, "max_length": 2**17}, "GB on each host"),
+        (b"a b c", {"size": "large", "mlp_features": 10**6}, "parameters needs at least"),
+        (b"a b c", {"mlp_features": 10**9}, "at most"),
+        (b"a b c", {"negatives": 10**10}, "at most"),
+        (b"a b c", {"embedding_warmup": 10**10}, "at most"),
         (b"a b c", {"num_heads": 3}, "3 heads"),
         (b"a b c", {"combine": "concat"}, "no vector to concatenate"),
         (b"a b c", {"freeze": "nothing"}, "matches no parameter"),

@@ -8,6 +8,7 @@ from flax import nnx
 
 import flax_embed as fe
 from flax_embed.training.loop import Plan, fit
+from flax_embed.training.metrics import best_step, read_metrics
 from support import batch_of, small_encoder
 
 # Uneven counts of targets, and a row with none.
@@ -171,3 +172,28 @@ def test_the_best_step_outlives_later_ones_and_is_restored(tmp_path):
     )
     assert (outcome.kept_step, trainer.model.weight[...]) == (2, -2)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["2", "5", "6"]
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.devices)])
+@pytest.mark.parametrize("donate", [False, True])
+def test_the_caller_s_model_stays_usable_unless_it_is_donated(devices, donate):
+    model = Scalar()
+    trainer = fe.Trainer(model, optax.sgd(1), linear_loss, mesh=mesh_of(devices), donate=donate)
+    trainer.step(scalar_batch([[1]] * 4, [[1]] * 4))
+    assert trainer.model.weight[...] == -1
+    trainer.release()
+    if not donate:
+        assert model.weight[...] == 0
+    elif devices == 1:
+        assert model.weight.get_value().is_deleted()
+
+
+def test_the_best_step_passes_over_records_without_a_number():
+    scores = [{"f1": np.nan}, {}, {"f1": -1.0}, {"f1": np.nan}, {"f1": -1.0}]
+    records = [{"step": step} | score for step, score in enumerate(scores, 1)]
+    assert (best_step(records, "f1"), best_step(records[:2], "f1")) == (3, None)
+
+
+def test_lines_that_a_crash_spoilt_are_passed_over(tmp_path):
+    (tmp_path / "metrics.jsonl").write_bytes(b'{"step": 1}\n\0\0\xff\n\n{"step": 2}\n{"step": 3')
+    assert read_metrics(tmp_path) == [{"step": 1}, {"step": 2}]

@@ -48,6 +48,11 @@ def entries(folder: Path) -> set[str]:
     try:
         return {path.name for path in folder.iterdir()}
     except FileNotFoundError:
+        if folder.is_symlink():  # Perhaps to a disk that is not mounted.
+            raise FileNotFoundError(
+                f"{folder} links to {folder.readlink()}, which is missing. Bring that back, or "
+                "delete the link."
+            ) from None
         return set()
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from flax_embed.allocation import host_memory
@@ -30,6 +31,7 @@ _STATE_SHARE, _USABLE_SHARE = 0.25, 0.9  # Of a device's memory.
 _LEAST_BYTES_A_PARAMETER = 12  # Muon keeps one moment.
 _HOST_BYTES_A_TOKEN = 128  # Of three batches: one in use, and two being made.
 _LARGEST_REPEATING_BATCH = 2**16
+_LONGEST_UNFILLED_SEQUENCE = 2**14
 
 
 def start_devices(settings: RunSettings) -> Hardware:
@@ -81,18 +83,26 @@ def check_batch(batch_size: int, steps_per_epoch: float, rows: Callable[[slice],
 
     Micro-batches spare only the devices' memory: a host makes its share of a batch all at once.
     """
-    if batch_size > _LARGEST_REPEATING_BATCH and steps_per_epoch < 1:
+    sequences = round(batch_size * steps_per_epoch)
+    if batch_size > max(sequences, _LARGEST_REPEATING_BATCH):
         raise InputError(
-            f"`batch_size={batch_size}` is more than the {round(batch_size * steps_per_epoch):,} "
-            "sequences in the training data. It counts sequences, not tokens: use a smaller one."
+            f"`batch_size={batch_size}` is more than the {sequences:,} sequences in the training "
+            "data. It counts sequences, not tokens: use a smaller one."
         )
-    length = rows(slice(1)).rows.ids.shape[1]
+    first = rows(slice(1)).rows
+    length = first.ids.shape[1]
     needed = _HOST_BYTES_A_TOKEN * length * batch_size / jax.process_count()
     if hosts.from_all(needed > host_memory()).any():
         raise InputError(
             f"`batch_size={batch_size}` sequences of {length:,} tokens need {needed / 1e9:.3g} GB "
             "on each host, which is more than it has. Use a smaller `--batch-size` or "
             "`--max-length`."
+        )
+    tokens = np.count_nonzero(first.documents)
+    if length > _LONGEST_UNFILLED_SEQUENCE and sequences == 1 and tokens < length / 2:
+        raise InputError(
+            f"The training data cannot fill half of a sequence of {length:,} tokens, so each step "
+            "would be spent on padding. Use a smaller `--max-length`, or more text."
         )
 
 

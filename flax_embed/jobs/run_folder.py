@@ -62,7 +62,7 @@ class RunFolder(Generic[Settings]):
         stored = read_toml(path / RUN_FILE)
         if stored.get("format", 0) > FORMAT:
             raise InputError(f"{path} was written by a newer flax_embed. Upgrade to resume it.")
-        if stored.get("command") != command:
+        if stored.get("command") != command or not stored.keys() >= {"run", "inputs", "settings"}:
             raise InputError(f"{path} does not hold a run of `{command}`. Choose a new folder.")
         self.earlier = {**stored["run"], "steps": stored["settings"]["steps"]}
         self._earlier_inputs, self.format = stored["inputs"], stored["format"]
@@ -81,9 +81,8 @@ class RunFolder(Generic[Settings]):
         self._refuse(differences + self._changed(inputs))
         self.settings = settings.decide(**inherited)
         self.finished = read_finished(path, stored)
-        if self._asked.isdisjoint(BUDGETS):
-            inherited["steps"] = self.earlier["steps"]
-        self._asked |= inherited.keys() & stored["settings"].keys() - derived.keys()
+        standing = {*inherited, "steps"} if self._asked.isdisjoint(BUDGETS) else set(inherited)
+        self._asked |= standing.intersection(stored["settings"]).difference(derived)
 
     def _changed(self, inputs: dict[str, str]) -> list[str]:
         return [

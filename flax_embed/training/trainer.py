@@ -105,10 +105,9 @@ class Trainer:
         return nnx.merge(self._graphdef, self.state.params, self.state.frozen)
 
     def whole_model(self) -> Any:
-        """The model on one device of this process, to score or save. All processes must ask."""
-        if self.mesh.size == 1:
-            return self.model
-        return nnx.merge(self._graphdef, *hosts.gathered(self.state[:2]))
+        """A copy on one device of this process, to score, save or keep. All processes must ask."""
+        copy = partial(jax.device_put, may_alias=False) if self.mesh.size == 1 else hosts.gathered
+        return nnx.merge(self._graphdef, *copy(self.state[:2]))
 
     def restart(self) -> None:
         """Keeps the weights, and goes back to step 0 with a fresh optimiser."""

@@ -153,6 +153,7 @@ def test_a_foreign_or_busy_folder_is_refused_untouched(corpus, tmp_path):
         (b"a b c", {"batch_size": 10**6}, "more than the 1 sequences"),
         (b"a b c", {"micro_batches": 10**5, "batch_size": None}, "batch_size=400000"),
         (b"a b c", {"batch_size": 2**16, "max_length": 2**17}, "GB on each host"),
+        (b"a b c", {"max_length": 2**17}, "cannot fill half"),
         (b"a b c", {"size": "large", "mlp_features": 10**6}, "parameters needs at least"),
         (b"a b c", {"mlp_features": 10**9}, "at most"),
         (b"a b c", {"negatives": 10**10}, "at most"),

@@ -204,6 +204,12 @@ def test_damage_is_set_aside_only_once_an_earlier_checkpoint_has_loaded(tmp_path
     assert (checkpoints.resume(state(0)).step, names(tmp_path)) == (1, ["1", "2.damaged"])
 
 
+def test_a_link_to_a_disk_that_is_away_is_not_an_empty_folder(tmp_path):
+    (tmp_path / "checkpoints").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(OSError, match="unmounted, which is missing"):
+        Checkpoints(tmp_path / "checkpoints", LONG).steps()
+
+
 def test_what_a_user_keeps_among_the_checkpoints_is_left_alone(tmp_path):
     (tmp_path / "1-tmp-copy").mkdir()
     (tmp_path / "²").touch()

@@ -180,8 +180,9 @@ def test_the_caller_s_model_stays_usable_unless_it_is_donated(devices, donate):
     model = Scalar()
     trainer = fe.Trainer(model, optax.sgd(1), linear_loss, mesh=mesh_of(devices), donate=donate)
     trainer.step(scalar_batch([[1]] * 4, [[1]] * 4))
-    assert trainer.model.weight[...] == -1
+    kept = trainer.whole_model()
     trainer.release()
+    assert kept.weight[...] == -1
     if not donate:
         assert model.weight[...] == 0
     elif devices == 1:

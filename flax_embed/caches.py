@@ -27,6 +27,7 @@ from flax_embed.storage import (
     clear_drafts,
     committed_drafts,
     drafting,
+    file_checksum,
     local_path,
     write_text,
 )
@@ -37,7 +38,6 @@ _CACHES = ("compiled", "tokenizers", "tokens")
 # The names of our entries and their locks, and of JAX's and XLA's.
 _ENTRY = re.compile(r"\.?[0-9a-f]{32}(\..+)?|.+-[0-9a-f]{64}-(cache|atime)|xla_gpu_.+")
 _CHECKSUMS = "checksums"
-_BLOCK_BYTES = 1 << 20
 _GROUP_AND_OTHERS = 0o077
 _USER = 0 if sys.platform == "win32" else os.geteuid()  # Windows reports 0 for every file.
 
@@ -148,14 +148,10 @@ def _find_intact(entry: Path, commit_file: str) -> Path | None:
 
 def _checksums(draft: Path, commit_file: str, text: str) -> str:
     """Lists the CRC-32 of each file in a draft whose commit file has, or will have, this text."""
-    sums = {commit_file: zlib.crc32(text.encode())}
-    for path in sorted(draft.glob("[!.]*")):
-        if path.name not in (_CHECKSUMS, commit_file):
-            sums[path.name] = 0
-            with path.open("rb") as file:
-                while block := file.read(_BLOCK_BYTES):
-                    sums[path.name] = zlib.crc32(block, sums[path.name])
-    return "".join(f"{checksum:08x} {name}\n" for name, checksum in sums.items())
+    others = [p for p in sorted(draft.glob("[!.]*")) if p.name not in (_CHECKSUMS, commit_file)]
+    sums = {commit_file: f"{zlib.crc32(text.encode()):08x}"}
+    sums |= {path.name: file_checksum(path) for path in others}
+    return "".join(f"{checksum} {name}\n" for name, checksum in sums.items())
 
 
 class ChecksummedCache:

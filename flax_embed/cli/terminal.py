@@ -34,7 +34,7 @@ def start(*, computes: bool = True) -> None:
     logger.setLevel(logging.INFO)
     # Orbax logs a traceback from each thread for a failure that we then report once.
     for name in ("absl", "asyncio"):
-        logging.getLogger(name).addFilter(lambda record: record.exc_info is None)
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():

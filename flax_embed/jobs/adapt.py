@@ -18,12 +18,12 @@ from flax_embed.data.cache import TokenizedText, tokenize
 from flax_embed.data.masking import evaluation_examples, unigram_log_probabilities
 from flax_embed.errors import InputError
 from flax_embed.hardware import Hardware
-from flax_embed.hub.folder import write_folder
 from flax_embed.inference.comparing import fair_losses
 from flax_embed.inference.growing import with_matched_bias
 from flax_embed.inference.model import Model, load
 from flax_embed.jobs import masked_lm, starting
 from flax_embed.jobs.fitting import start_devices
+from flax_embed.jobs.resuming import publish
 from flax_embed.jobs.run_data import RunData
 from flax_embed.jobs.run_folder import RunFolder, claim
 from flax_embed.jobs.running import Course, make_optimizer, run
@@ -37,7 +37,6 @@ from flax_embed.text.discovery import best_words, unknown_characters
 from flax_embed.text.extending import read_terms
 from flax_embed.text.tokenizer import Tokenizer
 from flax_embed.text.wordpiece import sample_passages
-from flax_embed.training import hosts
 from flax_embed.training.loop import Outcome, Progress
 from flax_embed.trees import map_named
 
@@ -95,7 +94,8 @@ def adapt(
             if folder.earlier.get("steps"):
                 raise InputError(f"{out} holds a trained run. Choose a new folder.")
             folder.record(chosen, decay_start=0)
-            hosts.on_leader(lambda: write_folder(path, adapted.stored(), own_run=True))
+            if not folder.has_finished(0):
+                publish(folder, adapted, kept_step=0)
             steps, outcome = 0, Outcome(resumed_from=0, tokens_per_second=0, kept_step=0)
         else:
             texts = masked_lm.prepare_text(
@@ -181,8 +181,12 @@ def _staged_optimizer(
     """The table's warm-up lasts from when its old rows begin to move, and spares the new ones."""
     slowed = settings.new_rows_steps + settings.embedding_warmup
     warmup = optim.embedding_warmup(slowed, settings.embedding_warmup_factor)
+    old_rows_move = settings.embedding_rate > 0
+    unslowed = dataclasses.replace(
+        settings, embedding_warmup=0, embedding_rate=settings.embedding_rate or 1.0
+    )
     staged = optim.new_rows_first(
-        make_optimizer(dataclasses.replace(settings, embedding_warmup=0), compute),
+        make_optimizer(unslowed, compute),
         first_new,
         settings.new_rows_steps,
         rates=dict.fromkeys(first_new, settings.new_rows_rate),
@@ -195,7 +199,7 @@ def _staged_optimizer(
             if path != _TABLE:
                 return x
             is_old = jax.lax.broadcasted_iota(jnp.int32, x.shape, 0) < first_new[path]
-            return jnp.where(is_old, x * jnp.asarray(warmup(count), x.dtype), x)
+            return jnp.where(is_old, x * jnp.asarray(old_rows_move * warmup(count), x.dtype), x)
 
         updates, state = staged.update(gradients, state, params)
         return map_named(slow_old_rows, updates), state

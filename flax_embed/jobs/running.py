@@ -226,7 +226,8 @@ def run(
     if folder.has_finished(steps):
         logger.info("The run has finished, and its model stays as it is")
         trainer.release()
-        model.encoder = load(folder.path).encoder.in_precision("float32")
+        saved = load(folder.path)
+        model.encoder, model.inputs = saved.encoder.in_precision("float32"), saved.inputs
         outcome = _earlier_outcome(folder, plan, outcome.resumed_from)
     else:
         model.encoder = course.finish(trainer.whole_model()).in_precision("float32")

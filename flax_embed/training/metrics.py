@@ -35,7 +35,7 @@ def as_lines(records: Iterable[Record]) -> str:
 
 
 def best_step(records: Iterable[Record], key: str) -> int | None:
-    """Returns the first step at which `key` was highest, of those at which it is a number."""
+    """Returns the step of the first record in which `key` is a number and is highest."""
     scored = [record for record in records if not math.isnan(record.get(key, math.nan))]
     return int(max(scored, key=lambda record: record[key])["step"]) if scored else None
 
@@ -96,5 +96,10 @@ class MetricsLog:
             self._events.close()
 
     def best_step(self, key: str, *, among: Container[float] | None = None) -> int | None:
-        """Returns the `best_step` of all records, or of those `among` some steps."""
-        return best_step((r for r in self.records if among is None or r["step"] in among), key)
+        """Returns the last step with the best score, of all or `among` some.
+
+        On a few held-out examples an early step often ties with a later one that is far better.
+        """
+        return best_step(
+            (r for r in reversed(self.records) if among is None or r["step"] in among), key
+        )

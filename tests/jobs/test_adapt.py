@@ -128,13 +128,13 @@ def test_new_rows_train_alone_first_and_longer_positions_get_a_warning(run, tmp_
     assert "too few" not in caplog.text
 
 
-@pytest.mark.parametrize("factor", [0.0, 0.1])
-def test_the_embedding_warmup_slows_old_rows_and_never_new_ones(factor):
+@pytest.mark.parametrize(("factor", "rate"), [(0.0, 1.0), (0.1, 1.0), (0.1, 0.0)])
+def test_the_embedding_warmup_slows_old_rows_and_never_new_ones(factor, rate):
     settings = AdaptSettings(
         optimizer="adamw",
         learning_rate=1.0,
         weight_decay=0.0,
-        embedding_rate=1.0,
+        embedding_rate=rate,
         embedding_warmup=1,
         embedding_warmup_factor=factor,
         new_rows_steps=1,
@@ -142,7 +142,7 @@ def test_the_embedding_warmup_slows_old_rows_and_never_new_ones(factor):
     optimizer = _staged_optimizer({"embed/embedding": 1}, settings, Compute("float32", "cpu"))
     ones = {"embed": {"embedding": np.ones((2, 1), np.float32)}}
     state, update = optimizer.init(ones), jax.jit(optimizer.update)
-    for old_rate in (0, factor, 1):
+    for old_rate in (0, factor * rate, rate):
         updates, state = update(ones, state, ones)
         # Under a constant gradient, Adam's step is the learning rate.
         np.testing.assert_allclose(updates["embed"]["embedding"], [[-old_rate], [-3]], rtol=1e-4)

@@ -26,9 +26,7 @@ def test_a_classifier_keeps_its_label_names_and_its_best_step(run, tmp_path):
     logged = [
         json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()
     ]
-    assert (
-        result["best_step"] == min(r["step"] for r in logged if r.get("valid_accuracy") == 1) < 40
-    )
+    assert result["best_step"] == max(r["step"] for r in logged if r.get("valid_macro_f1") == 1)
     model = fe.load(tmp_path / "out")
     assert [p["label"] for p in model.predict(LINES)] == [row["label"] for row in rows]
     assert fe.evaluate(model, data)["accuracy"] == result["accuracy"] == 1

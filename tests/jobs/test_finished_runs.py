@@ -74,7 +74,7 @@ def test_without_checkpoints_another_length_is_refused_untouched(copy, corpus):
 def test_without_checkpoints_the_same_command_reports_the_finished_run(stored, monkeypatch):
     shutil.rmtree(stored / "finetune/checkpoints")
     before, records = weights(stored / "finetune"), read_metrics(stored / "finetune")
-    best = max(records, key=lambda record: record["valid_accuracy"])
+    best = max(reversed(records), key=lambda record: record["valid_macro_f1"])
     monkeypatch.delattr(fe.Trainer, "step")
     result = fe.finetune("base", "pets.jsonl", "finetune")
     assert (result["resumed_from"], result["best_step"]) == (6, best["step"])

@@ -1,14 +1,17 @@
 """config.json, to and from `EncoderConfig`."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
-from flax_embed.errors import InputError
+from flax_embed.errors import InputError, check_positive
 from flax_embed.hub.families import FAMILIES
+from flax_embed.hub.sentence import IDENTITY
 from flax_embed.model.config import EncoderConfig, Task
+from flax_embed.text.folder_settings import Settings, checked, fits
 
 OWN_TYPE = "flax_embed"
 FORMAT = 1
+FILE = "config.json"
 
 _CLASS_SUFFIXES: dict[Task, str] = {
     "masked_lm": "ForMaskedLM",
@@ -17,14 +20,11 @@ _CLASS_SUFFIXES: dict[Task, str] = {
     "tagging": "ForTokenClassification",
     "none": "Model",
 }
-# Settings that change what a model computes, and the values that we implement.
-_IMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "position_embedding_type": ("absolute", "sans_pos"),
-    "is_decoder": (False,),
-    "add_cross_attention": (False,),
-    "decoder_bias": (True,),
-    "quantization_config": (),
-    "problem_type": ("single_label_classification", "regression"),
+# transformers takes these names in every family, before the family's own.
+_ALIASES = {
+    "features": "hidden_size",
+    "num_heads": "num_attention_heads",
+    "num_layers": "num_hidden_layers",
 }
 _TRAINING_ONLY = (
     "dropout",
@@ -35,25 +35,26 @@ _TRAINING_ONLY = (
 )
 
 
-def from_json(settings: dict[str, Any]) -> EncoderConfig:
-    """Reads a configuration, and refuses one that we would compute differently."""
-    if settings.get("flax_embed", {}).get("format", FORMAT) > FORMAT:
+def check(stored: object) -> Settings:
+    """Returns the contents of config.json, and refuses what we would compute differently."""
+    settings = checked(stored, FILE, FILE)
+    if checked(settings.get("flax_embed") or {}, "own", FILE).get("format", FORMAT) > FORMAT:
         raise InputError("It was written by a newer flax_embed. Upgrade to open it.")
     kind = settings.get("model_type")
-    if kind == OWN_TYPE:
-        stored = settings["encoder"].items()
-        return EncoderConfig(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored})  # type: ignore[arg-type]
-    if kind not in FAMILIES:
+    if kind not in (*FAMILIES, OWN_TYPE):
         raise InputError(f"Its type is {kind!r}; the supported types are {', '.join(FAMILIES)}.")
-    for key, allowed in _IMPLEMENTED.items():
-        if settings.get(key) not in (None, *allowed):
-            raise InputError(f"It has `{key}={settings[key]!r}`, which is not supported.")
+    return checked(settings, str(kind), FILE)
 
+
+def from_json(settings: Settings) -> EncoderConfig:
+    """Reads the settings that `check` returns."""
+    kind = settings["model_type"]
+    if kind == OWN_TYPE:
+        return _own_config(settings.get("encoder", {}))
     spelling = FAMILIES[kind]
     fields: dict[str, Any] = {"family": kind, **spelling.defaults}
-    fields |= {
-        f: settings[key] for f, key in spelling.keys.items() if settings.get(key) is not None
-    }
+    for keys in (spelling.keys, _ALIASES):
+        fields |= {field: settings[key] for field, key in keys.items() if key in settings}
     for field in dataclasses.fields(EncoderConfig):
         if field.default is dataclasses.MISSING and field.name not in fields:
             raise InputError(f"Its config.json lacks `{spelling.keys[field.name]}`.")
@@ -67,13 +68,28 @@ def from_json(settings: dict[str, Any]) -> EncoderConfig:
     return EncoderConfig(**fields, **_task_fields(settings))
 
 
+def _own_config(stored: Settings) -> EncoderConfig:
+    fields = {field.name: field for field in dataclasses.fields(EncoderConfig)}
+    for name, value in stored.items():
+        if name not in fields or not fits(value, fields[name].type):
+            raise InputError(f"Its {FILE} has `encoder.{name}={value!r:.100}`, which is not valid.")
+    for name, field in fields.items():
+        if field.default is dataclasses.MISSING and name not in stored:
+            raise InputError(f"Its {FILE} lacks `encoder.{name}`.")
+    values: Settings = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+    return EncoderConfig(**values)
+
+
 def _task_fields(settings: dict[str, Any]) -> dict[str, Any]:
     name = (settings.get("architectures") or [""])[0]
     if not name.endswith(("ForSequenceClassification", "ForTokenClassification")):
         return {"task": "masked_lm"}  # If the weights turn out to have that head.
     unnamed = {str(i): f"LABEL_{i}" for i in range(settings.get("num_labels", 2))}
     names = settings.get("id2label") or unnamed
-    labels = tuple(str(names[key]) for key in sorted(names, key=int))
+    count = settings.get("num_labels", len(names))
+    if names.keys() != set(map(str, range(count))):
+        raise InputError(f"Its `id2label` does not name the ids from 0 to {count - 1}.")
+    labels = tuple(str(names[str(index)]) for index in range(count))
     if name.endswith("ForTokenClassification"):
         return {"task": "tagging", "labels": labels}
     regression = len(labels) == 1 or settings.get("problem_type") == "regression"
@@ -84,31 +100,46 @@ def _modern_fields(settings: dict[str, Any], fields: dict[str, Any]) -> dict[str
     every = settings.get("global_attn_every_n_layers", 3)
     layers = range(fields["num_layers"])
     kinds = settings.get("layer_types") or ["sliding" if i % every else "full" for i in layers]
-    given = settings.get("rope_parameters") or {}
-    full, local = (
-        {
-            "rope_theta": settings.get(old_key) or base,
-            **(given.get(kind) or {}),
-            **(settings.get("rope_scaling") or {}),
-        }
-        for kind, old_key, base in (
-            ("full_attention", "global_rope_theta", 160_000.0),
-            ("sliding_attention", "local_rope_theta", 10_000.0),
-        )
-    )
-    types = {rope.get("rope_type", rope.get("type", "default")) for rope in (full, local)}
-    if not types <= {"default", "linear"} or full.get("factor") != local.get("factor"):
-        raise InputError(f"Its RoPE settings are not supported: {full}, {local}.")
+    if len(kinds) != len(layers):
+        raise InputError(f"Its `layer_types` lists {len(kinds)} layers of its {len(layers)}.")
+    full = _rope(settings, "full_attention", settings.get("global_rope_theta", 160_000.0))
+    local = _rope(settings, "sliding_attention", settings.get("local_rope_theta", 10_000.0))
+    if full.scale != local.scale:
+        raise InputError("Its global and local layers scale RoPE differently: not supported.")
     if settings.get("classifier_activation", "gelu") != fields.get("activation", "gelu"):
         raise InputError("Its head and its layers have different activations: not supported.")
     return {
         "embedding_norm": "on" if fields["norm_bias"] else "scale",
         "local_layers": tuple(i for i in layers if kinds[i].startswith("sliding")),
-        "local_window": settings.get("local_attention", 128) // 2,
-        "position_base": full["rope_theta"],
-        "local_position_base": local["rope_theta"],
-        "position_scale": full.get("factor", 1.0),
+        "local_window": settings.get("sliding_window", settings.get("local_attention", 128) // 2),
+        "position_base": full.base,
+        "local_position_base": local.base,
+        "position_scale": full.scale,
     }
+
+
+class _Rope(NamedTuple):
+    base: float
+    scale: float
+
+
+def _rope(settings: Settings, layer_type: str, default_base: float) -> _Rope:
+    parameters = checked(settings.get("rope_parameters", {}), "rope_parameters", FILE)
+    rope = checked(parameters.get(layer_type, {}) | settings.get("rope_scaling", {}), "rope", FILE)
+    linear = rope.get("rope_type", rope.get("type")) == "linear"
+    found = _Rope(rope.get("rope_theta", default_base), rope.get("factor", 0) if linear else 1.0)
+    check_positive(rope_theta=found.base, factor=found.scale)
+    return found
+
+
+def _global_period(config: EncoderConfig) -> int | None:
+    """Returns the n for which just every nth layer is global. Given None, transformers 4 fails,
+    where it would have misread the model."""
+    layers = range(config.num_layers)
+    for period in range(1, config.num_layers + 1):
+        if set(config.local_layers) == {index for index in layers if index % period}:
+            return period
+    return None
 
 
 def _family_json(config: EncoderConfig) -> dict[str, Any]:
@@ -123,12 +154,14 @@ def _family_json(config: EncoderConfig) -> dict[str, Any]:
     if config.labels:
         settings["id2label"] = {str(index): label for index, label in enumerate(config.labels)}
         settings["label2id"] = {label: index for index, label in enumerate(config.labels)}
-    if config.task == "regression":
+    if config.task == "regression":  # Each library would otherwise take a sigmoid of the value.
         settings["problem_type"] = "regression"
+        settings["sentence_transformers"] = {"activation_fn": IDENTITY}
     if config.modern:  # Every default of transformers' here differs from ours, so all is written.
         scaling: dict[str, Any] = {"rope_type": "default"}
         if config.position_scale != 1:
             scaling = {"rope_type": "linear", "factor": float(config.position_scale)}
+            settings["rope_scaling"] = scaling
         settings |= {
             "classifier_activation": config.activation,
             "local_attention": 2 * config.local_window,
@@ -140,6 +173,10 @@ def _family_json(config: EncoderConfig) -> dict[str, Any]:
                 "full_attention": {**scaling, "rope_theta": config.position_base},
                 "sliding_attention": {**scaling, "rope_theta": config.local_position_base},
             },
+            # transformers 4 reads these and `rope_scaling`, in place of the two above.
+            "global_attn_every_n_layers": _global_period(config),
+            "global_rope_theta": config.position_base,
+            "local_rope_theta": config.local_position_base,
         }
     return settings
 

@@ -3,15 +3,17 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from flax import nnx
 
 from flax_embed.errors import InputError
 from flax_embed.hub import config_file, weights
+from flax_embed.hub.carried import Carried
+from flax_embed.hub.families import FAMILIES
 from flax_embed.hub.inputs import InputRules
-from flax_embed.hub.sentence import SentenceRules
+from flax_embed.hub.sentence import CrossEncoderRules, SentenceRules, read_rules
+from flax_embed.model import surgery
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
 from flax_embed.positions import sinusoidal
@@ -24,9 +26,12 @@ from flax_embed.storage import (
     write_json,
 )
 from flax_embed.text.files import read_json
-from flax_embed.text.sources import locate
+from flax_embed.text.folder_settings import Settings, kept, uses
+from flax_embed.text.sources import Source, open_source
 from flax_embed.text.tokenizer import Tokenizer
-from flax_embed.trees import named_leaves
+from flax_embed.text.tokenizer_files import read_tokenizer
+
+_ADAPTER = "adapter_config.json"  # transformers applies a PEFT adapter that it finds in a folder.
 
 
 class Stored(NamedTuple):
@@ -38,16 +43,15 @@ class Stored(NamedTuple):
     pooler: weights.Tensors
     """BERT's pooler where no head uses it, kept for a later classifier and for saving."""
     inputs: InputRules
+    cross_encoder: CrossEncoderRules | None
+    carried: Carried
 
 
-def read_folder(source: PathLike) -> Stored:
+def read_folder(source: PathLike, revision: str | None = None) -> Stored:
     """Reads a folder or a Hugging Face name, and refuses a tokenizer that is not the weights'."""
-    stored, settings = read_unchecked(source)
-    tokens, rows = stored.tokenizer.size, stored.encoder.config.vocab_size
-    if tokens > rows:
-        raise InputError(
-            f"Cannot load {source}. Its tokenizer has {tokens:,} tokens, its table {rows:,}."
-        )
+    stored, settings = read_unchecked(source, revision)
+    if fault := _mismatch(stored.tokenizer, stored.encoder.config):
+        raise InputError(f"Cannot load {source}. {fault}")
     fingerprint = settings.get("flax_embed", {}).get("tokenizer")
     if fingerprint and not stored.tokenizer.extends(fingerprint):
         raise InputError(
@@ -57,54 +61,124 @@ def read_folder(source: PathLike) -> Stored:
     return stored
 
 
-def read_unchecked(source: PathLike) -> tuple[Stored, dict[str, Any]]:
-    """Returns a model whose tokenizer may not fit it, and its config.json."""
-    folder = locate(source)
-    try:
-        if not (folder / "config.json").exists():
-            unfinished = " Its run has not finished: run that command again."
-            raise InputError("It has no config.json." + unfinished * (folder / "run.toml").exists())
-        settings = read_json(folder / "config.json")
-        config = config_file.from_json(settings)
-        own_type = settings["model_type"] == config_file.OWN_TYPE
-        encoder, pooler = weights.from_tensors(
-            config, weights.read_tensors(folder), own_type=own_type
+def _mismatch(tokenizer: Tokenizer, config: EncoderConfig) -> str | None:
+    """Says why a tokenizer cannot serve an encoder, if it cannot."""
+    if tokenizer.size > config.vocab_size:
+        return f"Its tokenizer has {tokenizer.size:,} tokens, its table {config.vocab_size:,}."
+    if config.position_offset and config.padding_id in (tokenizer.cls_id, tokenizer.sep_id):
+        return (
+            f"Its `pad_token_id` is that of {tokenizer.token(config.padding_id)}, "
+            "to which transformers would give no position."
         )
-        sentence = SentenceRules.read(folder, config.max_length)
-        inputs = InputRules.from_json(settings.get("flax_embed", {}).get("inputs", {}))
-        return Stored(encoder, Tokenizer.load(folder), sentence, pooler, inputs), settings
+    return None
+
+
+def read_unchecked(source: PathLike, revision: str | None = None) -> tuple[Stored, Settings]:
+    """Returns a model whose tokenizer may not fit it, and its config.json."""
+    files = open_source(source, revision)
+    try:
+        settings = _read_config(files)
+        return _read_model(files, settings), settings
     except InputError as error:
         raise InputError(f"Cannot load {source}. {error}") from None
 
 
+def _read_config(source: Source) -> Settings:
+    path = source.file(config_file.FILE)
+    if source.file(_ADAPTER):
+        raise InputError("It holds a PEFT adapter. Merge that with `merge_and_unload`, and save.")
+    if path is not None:
+        return config_file.check(read_json(path))
+    if source.file("run.toml"):
+        raise InputError("It has no config.json. Its run has not finished: run that command again.")
+    raise source.lacks("It has no config.json.")
+
+
+def _read_model(source: Source, settings: Settings) -> Stored:
+    """The weights come last, so that nothing large is downloaded for a model that is refused."""
+    config, kind = config_file.from_json(settings), settings["model_type"]
+    files = read_tokenizer(source, settings)
+    tokenizer = Tokenizer.from_files(files, settings)
+    if not files.segments:
+        tokenizer = tokenizer.with_one_segment()
+    inputs = InputRules.from_json(settings.get("flax_embed", {}).get("inputs", {}))
+    length = int(min(config.max_length, files.max_length or inputs.max_length or math.inf))
+    sentence, cross_encoder = read_rules(source, settings, length, config.max_length)
+    if cross_encoder is not None:
+        length = cross_encoder.max_length or length
+    if length < config.max_length or inputs.max_length:
+        inputs = dataclasses.replace(inputs, max_length=length)
+
+    encoder, pooler, others = weights.from_tensors(
+        config, weights.read_tensors(source), own_type=kind == config_file.OWN_TYPE
+    )
+    head = encoder.config.task, config.labels
+    carried = Carried(config.family, kept(settings, kind), head, uses(settings, kind), others)
+    return Stored(encoder, tokenizer, sentence, pooler, inputs, cross_encoder, carried)
+
+
 def write_folder(folder: Path, stored: Stored, *, own_run: bool = False) -> None:
     """Writes a model into a new or empty folder, over another model, or into its `own_run`."""
+    config, tokenizer = surgery.described(stored.encoder), stored.tokenizer
+    if fault := _mismatch(tokenizer, config):
+        raise InputError(f"This model would not load again. {fault}")
     finish_replacing(local_path(folder))
     held = contents(folder)
-    if held and not held & {weights.FILE, "run.toml"}:
+    if _ADAPTER in held or (held and not held & {weights.FILE, "run.toml"}):
         raise InputError(f"{folder} holds other files, such as {min(held)}. Choose a new folder.")
-    encoder, tokenizer, sentence, pooler, inputs = stored
-    arrays = {path: np.asarray(x) for path, x in named_leaves(nnx.state(encoder)).items()}
-    config, arrays = _with_sinusoids_as_table(encoder.config, arrays)
-    settings = config_file.to_json(config)
+    stored = stored._replace(carried=stored.carried.fitting(config))
+    arrays = {path: np.asarray(x) for path, x in surgery.weights(stored.encoder).items()}
+    config, arrays = _with_sinusoids_as_table(config, arrays)
+    settings = _settings(config, stored)
     own_type = settings["model_type"] == config_file.OWN_TYPE
-    tensors = pooler if config.task == "none" else {}
-    settings |= {
-        **dict.fromkeys(("cls_token_id", "bos_token_id"), tokenizer.cls_id),
-        **dict.fromkeys(("sep_token_id", "eos_token_id"), tokenizer.sep_id),
-        "dtype": "float32",
-        "flax_embed": {"format": config_file.FORMAT, "tokenizer": tokenizer.fingerprint},
-    }
-    if rules := inputs.to_json():
-        settings["flax_embed"]["inputs"] = rules
-    tensors = tensors | weights.to_tensors(config, arrays, own_type=own_type)
-    segments = config.segments != "off" and config.num_segments > 1
+    tensors = _tensors(config, arrays, stored, own_type=own_type)
+    length = stored.inputs.max_length or config.max_length
+    segments = config.segments != "off" and config.num_segments > 1 and tokenizer.marks_segments
     with replacing_model(folder, own_run=own_run) as draft:
         weights.write_tensors(draft, tensors)
-        tokenizer.save(draft, max_length=inputs.max_length or config.max_length, segments=segments)
-        if sentence is not None:
-            sentence.write(draft, config.features)
-        write_json(draft / "config.json", settings)  # Last, since it commits the draft.
+        tokenizer.save(draft, max_length=length, segments=segments)
+        if stored.sentence is not None:
+            stored.sentence.write(draft, config.features)
+        elif stored.cross_encoder is not None:
+            stored.cross_encoder.write(draft)
+        write_json(draft / config_file.FILE, settings)  # Last, since it commits the draft.
+
+
+def _settings(config: EncoderConfig, stored: Stored) -> Settings:
+    """Returns config.json."""
+    tokenizer, carried = stored.tokenizer, stored.carried
+    described = config_file.to_json(config)
+    if carried.head is not None:  # Other libraries go on reading the head as they did.
+        described.pop("problem_type", None)
+        described.pop("sentence_transformers", None)
+    own: Settings = {"format": config_file.FORMAT, "tokenizer": tokenizer.fingerprint}
+    if rules := stored.inputs.to_json():
+        own["inputs"] = rules
+    return {
+        "bos_token_id": tokenizer.cls_id,
+        "eos_token_id": tokenizer.sep_id,
+        **carried.settings,
+        **described,
+        **carried.uses,
+        "cls_token_id": tokenizer.cls_id,
+        "sep_token_id": tokenizer.sep_id,
+        "dtype": "float32",
+        "flax_embed": own,
+    }
+
+
+def _tensors(
+    config: EncoderConfig, arrays: weights.Tensors, stored: Stored, *, own_type: bool
+) -> weights.Tensors:
+    """Returns the encoder's tensors with those that are carried, under their stored names."""
+    tensors = weights.to_tensors(config, arrays, own_type=own_type)
+    others, prefix = stored.carried.tensors, FAMILIES[config.family].body_prefix
+    if config.task == "none":
+        body = stored.pooler | tensors
+        return others | {prefix + name: x for name, x in body.items()} if others else body
+    if config.task == "masked_lm" or stored.carried.head is not None:
+        others = others | {prefix + name: x for name, x in stored.pooler.items()}
+    return others | tensors
 
 
 def _with_sinusoids_as_table(

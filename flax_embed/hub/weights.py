@@ -4,8 +4,10 @@ import dataclasses
 import logging
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -15,42 +17,61 @@ from flax_embed.errors import InputError
 from flax_embed.hub.families import FAMILIES, plain_name, tensor_names
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder, abstract_encoder, encoder_from_weights
-from flax_embed.text.files import check_file, read_json
+from flax_embed.text.files import check_file
+from flax_embed.text.folder_settings import read_settings
+from flax_embed.text.sources import Source
 from flax_embed.trees import named_leaves
 
 logger = logging.getLogger(__name__)
 
 Tensors = dict[str, np.ndarray]
 FILE = "model.safetensors"
+_INDEX = f"{FILE}.index.json"
 
-# Buffers, copies of tied tensors, and pre-training heads: nothing is lost by not using them.
-_EXPECTED_SPARE = re.compile(r"_ids$|decoder\.|vocab_projector|seq_relationship|^pooler\.")
+_REDUNDANT = re.compile(r"_ids$|decoder\.|vocab_projector")  # Buffers, and tied tensors' copies.
+_LAYER = re.compile(r"(?:encoder\.|transformer\.)?layers?[./](\d+)[./]")
 
 
-def read_tensors(folder: Path) -> Tensors:
+class Weights(NamedTuple):
+    """A folder's tensors, sorted by what we do with them."""
+
+    encoder: Encoder
+    pooler: Tensors
+    """BERT's pooler, if it is there and no head uses it."""
+    others: Tensors
+    """Those of heads that we do not run, under their stored names."""
+
+
+def read_tensors(source: Source) -> Tensors:
     """Reads the one safetensors file of a folder, or its shards."""
     names = [FILE]
-    if not (folder / FILE).exists():
-        if not (folder / f"{FILE}.index.json").exists():
-            raise InputError(
+    if source.file(FILE) is None:
+        shards = read_settings(source, _INDEX).get("weight_map")
+        if not shards:
+            raise source.lacks(
                 f"It has no {FILE}. Pickled weights such as pytorch_model.bin can run code, so "
                 "they are never opened: if you trust them, save them again with transformers."
             )
-        shards = read_json(folder / f"{FILE}.index.json")["weight_map"].values()
-        names = sorted({Path(shard).name for shard in shards})
+        names = sorted({Path(shard).name for shard in shards.values()})
     tensors: Tensors = {}
     for name in names:
-        check_file(folder / name)
+        path = source.file(name) if name.endswith(".safetensors") else None
+        if path is None:
+            raise source.lacks(f"Its {_INDEX} lists {name}, and it has no such safetensors file.")
+        check_file(path)
         try:
-            tensors |= safetensors.numpy.load_file(folder / name)
+            tensors |= safetensors.numpy.load_file(path)
         except safetensors.SafetensorError as error:
-            raise InputError(f"Its {name} is damaged: {error}.") from None
+            raise InputError(f"Its {name} is damaged: {error}. Fetch or save it again.") from None
     return tensors
 
 
 def write_tensors(folder: Path, tensors: Tensors) -> None:
-    """Writes one safetensors file."""
-    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    """Writes one safetensors file, in float32."""
+    contiguous = {
+        name: np.ascontiguousarray(x, np.float32 if jnp.issubdtype(x.dtype, jnp.floating) else None)
+        for name, x in tensors.items()
+    }
     try:  # Some readers refuse a file that does not call itself PyTorch's.
         safetensors.numpy.save_file(contiguous, folder / FILE, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:  # How it reports a full disk.
@@ -93,15 +114,26 @@ def _resolve_head(config: EncoderConfig, tensors: Tensors) -> EncoderConfig:
     if bias in tensors:
         tensors[head["head/bias"]] = tensors[bias]
     if weight in tensors and config.tied_head:
-        tensors.setdefault(spelling.body["embed/embedding"], tensors[weight])
+        table = tensors.setdefault(spelling.body["embed/embedding"], tensors[weight])
+        if not np.array_equal(table, tensors[weight], equal_nan=True):
+            return dataclasses.replace(config, tied_head=False)  # As transformers does.
     return config
 
 
-def from_tensors(
-    config: EncoderConfig, stored: Tensors, *, own_type: bool
-) -> tuple[Encoder, Tensors]:
-    """Builds the encoder. Also returns BERT's pooler, if it is there and no head uses it."""
+def _check_depth(config: EncoderConfig, tensors: Tensors) -> None:
+    """Comes before any layer is built, which for a wrong count could take hours."""
+    depth = max((int(found[1]) + 1 for found in map(_LAYER.match, tensors) if found), default=0)
+    if depth != config.num_layers:
+        raise InputError(
+            f"Its weights have {'more' if depth > config.num_layers else 'fewer'} layers than "
+            f"config.json says: {depth}, not {config.num_layers}."
+        )
+
+
+def from_tensors(config: EncoderConfig, stored: Tensors, *, own_type: bool) -> Weights:
+    """Builds the encoder, and sets aside the tensors that it does not use."""
     tensors = {plain_name(name, config.family): tensor for name, tensor in stored.items()}
+    _check_depth(config, tensors)
     if not own_type and config.task == "masked_lm":
         config = _resolve_head(config, tensors)
     abstract = abstract_encoder(config)
@@ -117,13 +149,13 @@ def from_tensors(
             raise InputError(
                 f"Its {full_name} has shape {tensor.shape}, but config.json says {expected}."
             )
+        if not jnp.issubdtype(tensor.dtype, jnp.floating):
+            raise InputError(f"Its {full_name} is {tensor.dtype}: quantised weights are not read.")
         for path, part in zip(paths, np.split(tensor, len(paths)), strict=True):
             weights[path] = jax.device_put(_transposed(path, part.astype(np.float32, copy=False)))
-    if deeper := [
-        name for name in tensors if re.search(rf"layers?[./]{config.num_layers}[./]", name)
-    ]:
-        raise InputError(f"Its weights have more layers than config.json says, as in {deeper[0]}.")
-    if unknown := sorted(name for name in tensors if not _EXPECTED_SPARE.search(name)):
-        logger.warning("Not using %d stored tensors: %s", len(unknown), ", ".join(unknown[:5]))
     pooler = {name: tensor for name, tensor in tensors.items() if name.startswith("pooler.")}
-    return encoder_from_weights(abstract, weights), pooler
+    spare = {name for name in tensors.keys() - pooler.keys() if not _REDUNDANT.search(name)}
+    if unknown := sorted(name for name in spare if "seq_relationship" not in name):
+        logger.warning("Not using %d stored tensors: %s", len(unknown), ", ".join(unknown[:5]))
+    others = {name: x for name, x in stored.items() if plain_name(name, config.family) in spare}
+    return Weights(encoder_from_weights(abstract, weights), pooler, others)

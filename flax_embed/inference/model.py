@@ -10,12 +10,13 @@ import numpy as np
 from flax_embed.data.examples import text_example
 from flax_embed.errors import InputError, check_choice
 from flax_embed.hardware import fastest_precision
+from flax_embed.hub.carried import Carried
 from flax_embed.hub.folder import Stored, read_folder, write_folder
 from flax_embed.hub.inputs import InputRules
-from flax_embed.hub.sentence import SentenceRules
+from flax_embed.hub.sentence import CrossEncoderRules, SentenceRules
 from flax_embed.inference import engine, predictions
 from flax_embed.inference.growing import with_new_rows
-from flax_embed.inference.texts import Reader
+from flax_embed.inference.texts import Reader, in_chunks
 from flax_embed.model.config import EncoderConfig
 from flax_embed.model.encoder import Encoder
 from flax_embed.model.surgery import with_length
@@ -49,6 +50,8 @@ class Model:
         and takes what is fastest on the device.
       window: A limit on the tokens read at once, below the encoder's own.
       inputs: How a fine-tuned model's training data was read, which `predict` follows.
+      cross_encoder: A cross-encoder's own rules, which `predict` follows.
+      carried: What its folder held that we do not compute with, which `save` writes again.
     """
 
     encoder: Encoder
@@ -58,6 +61,12 @@ class Model:
     precision: Precision | None = None
     window: int | None = None
     inputs: InputRules = dataclasses.field(default_factory=InputRules)
+    cross_encoder: CrossEncoderRules | None = None
+    carried: Carried = dataclasses.field(default_factory=Carried)
+
+    def __post_init__(self) -> None:
+        if self.config.num_segments == 1:
+            self.tokenizer = self.tokenizer.with_one_segment()
 
     @property
     def config(self) -> EncoderConfig:
@@ -69,6 +78,12 @@ class Model:
         """The most tokens that are read at once, special ones included."""
         return self.window or self.inputs.max_length or self.config.max_length
 
+    @property
+    def vector_features(self) -> int:
+        """The width of `encode`'s vectors, which a sentence model may truncate."""
+        features = self.config.features
+        return min(features, (self.sentence and self.sentence.truncate_dim) or features)
+
     def __repr__(self) -> str:
         config = self.config
         return f"Model({config.family}, {config.num_layers} × {config.features}, {config.task})"
@@ -79,11 +94,13 @@ class Model:
 
     def stored(self) -> Stored:
         """Returns what this model's folder holds."""
-        return Stored(self.encoder, self.tokenizer, self.sentence, self.pooler, self.inputs)
+        return Stored(*(getattr(self, name) for name in Stored._fields))
 
     def forget_uses(self) -> None:
         """Drops the rules that belong to the present weights, before they are trained further."""
-        self.sentence, self.inputs = None, InputRules()
+        self.sentence = self.cross_encoder = None
+        self.inputs = InputRules()
+        self.carried = self.carried.without_uses()
 
     def for_task(self, *tasks: str) -> Encoder:
         """Returns the encoder in this model's precision, if its head is for one of `tasks`."""
@@ -138,10 +155,8 @@ class Model:
         encoder = self.for_task("masked_lm", "classification", "regression", "tagging")
         parts = self.tokenizer.encode([text] if pair is None else [text, pair])
         example = text_example(self.tokenizer, parts[0], None if pair is None else parts[1])
-        if len(example.ids) > self.max_length:
-            raise InputError(
-                f"The text has {len(example.ids)} tokens, the model {self.max_length}."
-            )
+        if len(example.ids) > (longest := self.window or self.config.max_length):
+            raise InputError(f"The text has {len(example.ids)} tokens, the model {longest}.")
         everywhere = example._replace(targets=np.arange(len(example.ids)))
         return engine.run(encoder, engine.logits, [everywhere], share=1)[0]
 
@@ -160,13 +175,17 @@ class Model:
         """
         reader = self.sentence_reader(long)
         chunks = list(self.encode_chunks(texts, reader, pooling=pooling, normalize=normalize))
-        return np.concatenate([np.empty((0, self.config.features), np.float32), *chunks])
+        return np.concatenate([np.empty((0, self.vector_features), np.float32), *chunks])
 
     def sentence_reader(self, long: LongText | None = None) -> Reader:
         """Returns the length and the handling of long texts that `encode` uses."""
         if self.sentence is None:
             return Reader(self.tokenizer, self.max_length, long or "windows")
-        return Reader(self.tokenizer, self.window or self.sentence.max_length, long or "truncate")
+        length = self.window or self.sentence.max_length
+        return Reader(self._tokenizer_for(self.sentence), length, long or "truncate")
+
+    def _tokenizer_for(self, rules: SentenceRules | CrossEncoderRules | None) -> Tokenizer:
+        return self.tokenizer.lowercased if rules and rules.lowercase else self.tokenizer
 
     def encode_chunks(
         self,
@@ -183,10 +202,12 @@ class Model:
             engine.hidden_states if (pooling or rules.pooling) == "cls" else engine.document_means
         )
         encoder = self.encoder.in_precision(self.precision or fastest_precision())
-        for vectors in reader.per_text(encoder, reading, texts, rules.prepare):
-            if rules.normalize if normalize is None else normalize:
-                vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-            yield vectors
+        for vectors in reader.per_text(encoder, reading, _prompted(texts, rules.prompt)):
+            # As in sentence-transformers, a folder normalises before it truncates; a caller, after.
+            if normalize is None and rules.normalize:
+                vectors = _normalized(vectors)
+            vectors = vectors[:, : self.vector_features]
+            yield _normalized(vectors) if normalize else vectors
         reader.report()
 
     def encode_tokens(
@@ -241,7 +262,8 @@ class Model:
 
     def reader(self, long: LongText | None = None) -> Reader:
         """Returns the way in which this model's training data was read, and `predict`'s is."""
-        return Reader(self.tokenizer, self.max_length, long or self.inputs.long)
+        tokenizer = self._tokenizer_for(self.cross_encoder)
+        return Reader(tokenizer, self.max_length, long or self.inputs.long)
 
     def predictions(self, texts: Iterable[Text], reader: Reader) -> Iterator[dict[str, Any]]:
         """Yields `predict`'s results one by one."""
@@ -250,9 +272,29 @@ class Model:
         return predictions.label(self.config, self.outputs(texts, reader))
 
     def outputs(self, texts: Iterable[Text], reader: Reader) -> Iterator[np.ndarray]:
-        """Yields a classifier's logits or a regressor's values, a few thousand texts at a time."""
+        """Yields a classifier's logits or a regressor's values, a few thousand texts at a time.
+
+        A cross-encoder's prompt and activation are applied.
+        """
         encoder = self.for_task("classification", "regression", "tagging")
-        return reader.per_text(encoder, engine.logits, texts)
+        rules = self.cross_encoder or CrossEncoderRules()
+        logits = reader.per_text(encoder, engine.logits, _prompted(texts, rules.prompt))
+        return map(rules.activate, logits)
+
+
+def _prompted(texts: Iterable[Text], prompt: str) -> Iterable[Text]:
+    """Puts a prompt before each text, or before a pair's first."""
+    if not prompt:
+        return texts
+    return (
+        prompt + text if isinstance(text, str) else (prompt + text[0], text[1])
+        for chunk in in_chunks(texts)
+        for text in chunk
+    )
+
+
+def _normalized(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
 
 
 def load(
@@ -261,6 +303,7 @@ def load(
     precision: Precision | None = None,
     max_length: int | None = None,
     extend: Lengthening | None = None,
+    revision: str | None = None,
 ) -> Model:
     """Opens a model folder, or a model on Hugging Face by its name.
 
@@ -269,17 +312,22 @@ def load(
       precision: See `Model`.
       max_length: The most tokens to read at once. Past the model's own length it needs `extend`.
       extend: How to stretch the positions. Untrained, every way does worse than windows.
+      revision: A branch, tag or commit of a model on Hugging Face.
     """
     if precision is not None:
         check_choice("precision", precision, Precision)
     if extend is not None and max_length is None:
         raise InputError(f"`extend={extend!r}` needs the `max_length` to extend to.")
-    encoder, tokenizer, sentence, pooler, inputs = read_folder(source)
-    if max_length is not None and max_length > encoder.config.max_length:
+    stored = read_folder(source, revision)
+    model = Model(**stored._asdict(), precision=precision, window=max_length)
+    if max_length is not None and max_length > model.config.max_length:
         if extend is None:
             raise InputError(
-                f"`max_length={max_length}` is past the model's {encoder.config.max_length}. "
+                f"`max_length={max_length}` is past the model's {model.config.max_length}. "
                 "Leave it unset to read long texts in windows, or stretch with `--extend`."
             )
-        encoder = with_length(encoder, max_length, extend)
-    return Model(encoder, tokenizer, sentence, pooler, precision, max_length, inputs)
+        model.encoder = with_length(model.encoder, max_length, extend)
+        model.inputs = dataclasses.replace(model.inputs, max_length=None)
+        if model.sentence is not None:
+            model.sentence = dataclasses.replace(model.sentence, max_length=max_length)
+    return model

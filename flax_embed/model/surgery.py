@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from flax_embed import positions
 from flax_embed.errors import InputError, check_choice
-from flax_embed.model.config import Task
+from flax_embed.model.config import EncoderConfig, Task
 from flax_embed.model.encoder import Encoder, abstract_encoder, encoder_from_weights
 from flax_embed.model.heads import Head
 from flax_embed.options import Lengthening
@@ -46,6 +46,39 @@ def rebuilt(
         if path not in values or values[path].shape != wanted.shape:
             raise InputError(f"The model's weights do not fit {changes}: {path} would change.")
     return encoder_from_weights(like, values)
+
+
+def described(encoder: Encoder) -> EncoderConfig:
+    """Returns the configuration that builds an encoder, which may have been changed in place.
+
+    Raises:
+      InputError: If none does, as with an adapter in place of a projection.
+    """
+    config, layer = encoder.config, encoder.embed
+    config = dataclasses.replace(config, max_length=layer.max_length or config.max_length)
+    built = abstract_encoder(config, encoder.compute)
+    held, wanted = ({p: np.shape(w) for p, w in weights(e).items()} for e in (encoder, built))
+    faults = [
+        *(f"{path} is extra" for path in held if path not in wanted),
+        *(f"{path} is missing" for path in wanted if path not in held),
+        *(
+            f"{path} has shape {held[path]}, not {shape}"
+            for path, shape in wanted.items()
+            if held.get(path, shape) != shape
+        ),
+        *(
+            f"embed.{name} is {getattr(layer, name)!r}, not {value!r}"
+            for name, value in vars(built.embed).items()
+            if hasattr(config, name) and np.isscalar(value) and getattr(layer, name) != value
+        ),
+    ]
+    if faults:
+        raise InputError(
+            f"The encoder is not the one that its configuration describes: {'; '.join(faults[:3])}."
+            " Merge an adapter into the kernel that it adapts, and put that layer back; to grow "
+            "the vocabulary, use `Model.add_tokens`."
+        )
+    return config
 
 
 def with_length(encoder: Encoder, length: int, method: Lengthening) -> Encoder:

@@ -65,4 +65,4 @@ def with_cleaning(tokenizer: Tokenizer, sample: Sequence[str]) -> Tokenizer:
     runs = any(token.content.isspace() for token in backend.get_added_tokens_decoder().values())
     steps = cleaning(keep=keep, spaces=tokenizer.kind == "bpe" and not runs)
     backend.normalizer = normalizers.Sequence([*steps, *lower, *own])
-    return Tokenizer(backend, tokenizer.roles)
+    return tokenizer.with_backend(backend)

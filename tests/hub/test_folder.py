@@ -1,59 +1,17 @@
 """Tiny random models of every family, into and out of transformers."""
 
-import json
+import shutil
 
 import numpy as np
 import pytest
 import safetensors
-import safetensors.numpy
-import torch
 import transformers
 
 import flax_embed as fe
 from flax_embed.model import surgery
+from folders import FAMILIES, edit_config, edit_tensors, random_folder
 from reference import AUTO, ENGLISH, PAIR, assert_matches_transformers
 from support import files_in, small_encoder
-
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "pad_token_id": 0,
-}
-ROBERTA = {"intermediate_size": 48, "layer_norm_eps": 1e-5, "max_position_embeddings": 513}
-FAMILIES = {
-    "bert": {"intermediate_size": 48},
-    "roberta": ROBERTA,
-    "xlm-roberta": ROBERTA | {"hidden_act": "gelu_new"},
-    "distilbert": {"hidden_dim": 48},
-    "modernbert": {"intermediate_size": 48, "num_hidden_layers": 4, "classifier_pooling": "mean"}
-    | dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 2),
-}
-
-
-def random_folder(folder, tokenizer, family="bert", task="masked_lm", *, save=None, **changes):
-    labels = {"num_labels": 1 if task == "regression" else 3}
-    config = transformers.AutoConfig.for_model(
-        family, **SIZES | FAMILIES[family] | labels | changes
-    )
-    torch.manual_seed(0)
-    model = AUTO[task].from_config(config)
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder, **save or {})
-    tokenizer.save(folder, segments=family not in ("distilbert", "modernbert"))
-    return folder
-
-
-def edit_tensors(folder, edit):
-    path = folder / "model.safetensors"
-    safetensors.numpy.save_file(edit(safetensors.numpy.load_file(path)), path)
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize("task", AUTO)
@@ -152,6 +110,11 @@ def test_old_names_half_precision_and_unknown_tensors(tmp_path, tokenizer, caplo
     assert "Not using 1 stored tensors: extra.gamma" in caplog.text
 
 
+@pytest.fixture(scope="module")
+def sound_folder(tmp_path_factory, tokenizer):
+    return random_folder(tmp_path_factory.mktemp("sound"), tokenizer)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -163,6 +126,26 @@ def test_old_names_half_precision_and_unknown_tensors(tmp_path, tokenizer, caplo
         ),
         (lambda f: edit_config(f, vocab_size=70), r"shape \(64, 32\).*\(70, 32\)"),
         (lambda f: edit_config(f, num_hidden_layers=1), "more layers"),
+        (lambda f: edit_config(f, num_hidden_layers=900), "fewer layers.*2, not 900"),
+        (lambda f: edit_config(f, num_hidden_layers=10**6), "num_hidden_layers=1000000"),
+        (lambda f: edit_config(f, hidden_size="128"), "`hidden_size='128'`, where a whole"),
+        (lambda f: edit_config(f, tie_word_embeddings="false"), "of type bool"),
+        (lambda f: edit_config(f, architectures="BertModel"), "architectures"),
+        (lambda f: edit_config(f, model_type=["bert"]), "model_type"),
+        (lambda f: edit_config(f, flax_embed=[1]), "JSON object"),
+        (lambda f: edit_config(f, is_causal=True), "is_causal"),
+        (lambda f: edit_config(f, pruned_heads={"0": [1]}), "pruned_heads"),
+        (lambda f: edit_config(f, auto_map={"AutoModel": "own.Model"}), "auto_map"),
+        (lambda f: edit_config(f, model_type="flax_embed", encoder={"size": 1}), "encoder.size"),
+        (
+            lambda f: edit_config(
+                f, architectures=["BertForTokenClassification"], id2label={"1": "a", "2": "b"}
+            ),
+            "id2label",
+        ),
+        (lambda f: (f / "config.json").write_text("[]"), "JSON object"),
+        (lambda f: (f / "adapter_config.json").write_text("{}"), "PEFT adapter"),
+        (lambda f: edit_tensors(f, lambda t: {k: t[k].astype("int8") for k in t}), "quantised"),
         (lambda f: edit_config(f, model_type="gpt2"), "'gpt2'; the supported types"),
         (lambda f: edit_config(f, position_embedding_type="relative_key"), "relative_key"),
         (lambda f: edit_config(f, flax_embed={"format": 99}), "newer flax_embed"),
@@ -175,8 +158,8 @@ def test_old_names_half_precision_and_unknown_tensors(tmp_path, tokenizer, caplo
         ),
     ],
 )
-def test_a_folder_that_cannot_be_read_rightly_is_refused(tmp_path, tokenizer, damage, message):
-    damage(random_folder(tmp_path, tokenizer))
+def test_a_folder_that_cannot_be_read_rightly_is_refused(tmp_path, sound_folder, damage, message):
+    damage(shutil.copytree(sound_folder, tmp_path, dirs_exist_ok=True))
     with pytest.raises(fe.InputError, match=message):
         fe.load(tmp_path)
 

@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import models, trainers
 
 from flax_embed.text.cleaning import count_characters
-from flax_embed.text.extending import HAN, is_unspaced
+from flax_embed.text.extending import HAN, is_unspaced, spells_an_ending
 from flax_embed.text.tokenizer import Tokenizer
 
 _WORD = re.compile(rf" ?(?<!\w)[^\W\d_{HAN}]{{2,}}(?!\w)")
@@ -39,7 +39,8 @@ def best_words(
     savings = word_savings(tokenizer, sample, min_frequency)
     if tokenizer.kind != "unigram":  # There, the text after an added word costs a token more.
         savings |= _chinese_savings(tokenizer, sample, count, min_frequency)
-    return _top(savings, count)
+    # The model has a piece for such a word already, which only a user's term is worth doubling.
+    return [word for word in _top(savings, count) if not spells_an_ending(tokenizer, word)]
 
 
 def _top(savings: dict[str, int], count: int) -> list[str]:
@@ -50,7 +51,7 @@ def word_savings(tokenizer: Tokenizer, sample: Sequence[str], min_frequency: int
     """Returns how many tokens each frequent spaced word would save, were it one token."""
     normalizer, counts = tokenizer.backend.normalizer, Counter[str]()
     for word, count in Counter(itertools.chain.from_iterable(map(_WORD.findall, sample))).items():
-        word = word if tokenizer.kind == "bpe" else word.lstrip()
+        word = word if tokenizer.byte_level else word.lstrip()
         counts[word if normalizer is None else normalizer.normalize_str(word)] += count
     words = [w for w in counts if counts[w] >= min_frequency and not is_unspaced(w)]
     return {

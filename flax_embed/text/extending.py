@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, pre_tokenizers
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from flax_embed.errors import InputError
 from flax_embed.text.files import read_lines
@@ -17,6 +17,8 @@ HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"
 _UNSPACED = re.compile(f"[{HAN}\u3040-\u30ff\u0e00-\u0e7f]")  # Chinese, Japanese and Thai.
 # How a byte-level pre-tokenizer divides text into words.
 _BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_PUNCTUATION = r"[^\s\p{L}\p{N}]"
+_WORD_START = "▁"  # Unigram's sign for the space before a word.
 
 
 def read_terms(path: Path, encoding: str = "utf-8") -> dict[str, list[str]]:
@@ -39,7 +41,23 @@ def is_unspaced(word: str) -> bool:
 
 def in_running_text(tokenizer: Tokenizer, word: str) -> str:
     """Returns a word as it stands in mid-sentence: byte-level BPE counts the space before it."""
-    return " " + word.lstrip() if tokenizer.kind == "bpe" and not is_unspaced(word) else word
+    return " " + word.lstrip() if _is_looked_up(tokenizer, word) else word
+
+
+def spells_an_ending(tokenizer: Tokenizer, word: str) -> bool:
+    """Whether a spaced word is also Unigram's piece for the inside of a word, as "tern" is."""
+    spaced = tokenizer.kind == "unigram" and len(word) > 1 and not is_unspaced(word)
+    return spaced and tokenizer.backend.model.token_to_id(word) is not None
+
+
+def _is_looked_up(tokenizer: Tokenizer, word: str) -> bool:
+    """Whether a new word goes into the BPE vocabulary itself, and not among the added tokens."""
+    return tokenizer.byte_level and not is_unspaced(word)
+
+
+def _is_marker(word: str) -> bool:
+    """Whether a word, like <e1>, has punctuation at both ends, so that it may touch other words."""
+    return not re.search(r"^\w|\w$", word.strip())
 
 
 def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> tuple[Tokenizer, dict[int, str]]:
@@ -54,7 +72,7 @@ def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> tuple[Tokenizer, di
         normalised = word if normalizer is None else normalizer.normalize_str(word)
         if not normalised.strip():
             raise InputError(f"{word!r} has no visible character, so it cannot be a token.")
-        if any(word.strip() == tokenizer.token(index) for index in tokenizer.special_ids):
+        if any(word.strip() == tokenizer.token(index) for index in tokenizer.control_ids):
             raise InputError(f"{word!r} is a special token.")
         known_piece = is_unspaced(word) and tokenizer.kind == "unigram" and tokenizer.id(word)
         if (len(ids) > 1 or ids == [tokenizer.unk_id]) and not known_piece:
@@ -63,27 +81,56 @@ def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> tuple[Tokenizer, di
     if not fresh:
         return tokenizer, {}
 
-    def looked_up(word: str) -> bool:
-        return tokenizer.kind == "bpe" and not is_unspaced(word)
-
-    whole = [normalised for normalised, word in fresh.items() if looked_up(word)]
+    whole = [normalised for normalised, word in fresh.items() if _is_looked_up(tokenizer, word)]
+    matched = {n: word for n, word in fresh.items() if not _is_looked_up(tokenizer, word)}
     description = json.loads(tokenizer.backend.to_str())
     added = _add_byte_level_words(description, whole, tokenizer.size) if whole else {}
-    backend: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
-    matched = [_added_token(tokenizer, w, n) for n, w in fresh.items() if not looked_up(w)]
-    backend.add_tokens(matched)
-    added |= {backend.token_to_id(token.content): token.content for token in matched}
-    return Tokenizer(backend, tokenizer.roles), {
-        i: w for i, w in added.items() if i >= tokenizer.size
-    }
+    if any(map(is_unspaced, matched)):
+        # Raw text is searched first, where an earlier 检查 would break up a new CT检查.
+        for token in description["added_tokens"]:
+            token["normalized"] |= is_unspaced(token["content"]) and not token["special"]
+    backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+    added |= _add_matched_words(backend, tokenizer, matched)
+    return tokenizer.with_backend(backend), {i: w for i, w in added.items() if i >= tokenizer.size}
 
 
-def _added_token(tokenizer: Tokenizer, word: str, normalised: str) -> AddedToken:
-    """Unspaced words are matched in the raw text: BERT's normaliser spaces their characters."""
-    if is_unspaced(word):
-        return AddedToken(word, normalized=False, single_word=False)
-    spaced = tokenizer.kind == "unigram"  # The space would otherwise be left as a token.
-    return AddedToken(normalised, normalized=True, single_word=len(normalised) > 1, lstrip=spaced)
+def _add_matched_words(backend: Any, old: Tokenizer, words: dict[str, str]) -> dict[int, str]:
+    """Makes added tokens of `words`, by normalised form. They are matched in normalised text."""
+    unspaced = [word for word in words.values() if is_unspaced(word)]
+    spaced = [normalised for normalised, word in words.items() if not is_unspaced(word)]
+    # A word that is spelled like an ending needs another spelling to get an id of its own.
+    marked = {word: _WORD_START + word for word in spaced if spells_an_ending(old, word)}
+    if marked:
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        unmark = normalizers.Replace(Regex(rf"\A{_WORD_START}"), "")
+        backend.normalizer = normalizers.Sequence([unmark, *own])
+
+    takes_space = old.kind == "unigram"  # The space would otherwise be left as a token.
+    added = {}
+    for normalised, word in words.items():
+        if is_unspaced(word):
+            token = AddedToken(word, normalized=True)
+        else:
+            word = normalised
+            alone = len(word) > 1 and not _is_marker(word)
+            spelling = marked.get(word, word)
+            token = AddedToken(spelling, normalized=True, single_word=alone, lstrip=takes_space)
+        added[word] = token
+    backend.add_tokens(list(added.values()))
+
+    steps = []
+    if unspaced:  # BERT's normaliser puts spaces round each Chinese character.
+        steps.append(decoders.Replace(Regex(f"(?<=[{HAN}]) +| +(?=[{HAN}])"), ""))
+    if spaced and takes_space:
+        plain = _any_of(word for word in spaced if word not in marked)
+        steps.append(decoders.Replace(Regex(rf"\A(?={plain}\z)"), _WORD_START))
+    if steps and backend.decoder is not None:
+        backend.decoder = decoders.Sequence([*steps, backend.decoder])
+    return {backend.token_to_id(token.content): word for word, token in added.items()}
+
+
+def _any_of(words: Iterable[str]) -> str:
+    return f"(?:{'|'.join(map(re.escape, words))})"
 
 
 def _add_byte_level_words(
@@ -100,25 +147,41 @@ def _add_byte_level_words(
     split = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str
     added = dict(enumerate((w for w in words if spell(w)[0][0] not in model["vocab"]), start))
     model["vocab"] |= {spell(word)[0][0]: index for index, word in added.items()}
-    if phrases := sorted((word for word in words if len(split(word)) > 1), key=len, reverse=True):
-        steps = description["pre_tokenizer"].get("pretokenizers") or [
-            {
-                "type": "Split",
-                "pattern": {"Regex": _BYTE_LEVEL_WORDS},
-                "behavior": "Isolated",
-                "invert": False,
-            },
-            description["pre_tokenizer"] | {"use_regex": False},
-        ]
-        if "Regex" not in steps[0].get("pattern", ()):
-            raise InputError(
-                f"This tokenizer cannot keep {phrases[0]!r} whole: it splits text its own way."
-            )
-        steps[0]["pattern"]["Regex"] = (
-            rf"(?:{'|'.join(map(re.escape, phrases))})(?!\w)|" + steps[0]["pattern"]["Regex"]
-        )
-        description["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    if phrases := [word for word in words if len(split(word)) > 1 or _is_marker(word)]:
+        description["pre_tokenizer"] = _keeping_whole(description["pre_tokenizer"], phrases)
     return added
+
+
+def _keeping_whole(pre_tokenizer: dict[str, Any], phrases: list[str]) -> dict[str, Any]:
+    """Returns a byte-level pre-tokenizer that takes each phrase for one word."""
+    steps = pre_tokenizer.get("pretokenizers") or _byte_level_steps(pre_tokenizer)
+    patterns = [step["pattern"] for step in steps if "Regex" in step.get("pattern", ())]
+    if len(patterns) != 1:
+        raise InputError(
+            f"This tokenizer cannot keep {phrases[0]!r} whole: it splits text its own way."
+        )
+    (pattern,) = patterns
+    phrases = sorted(phrases, key=len, reverse=True)
+    if markers := list(filter(_is_marker, phrases)):
+        # A run of punctuation stops at a marker, as in "drug.</e1>".
+        stopping = f"(?:(?!{_any_of(markers)}){_PUNCTUATION})"
+        pattern["Regex"] = pattern["Regex"].replace(_PUNCTUATION, stopping)
+    choices = [re.escape(p) if _is_marker(p) else rf"{re.escape(p)}(?!\w)" for p in phrases]
+    pattern["Regex"] = "|".join([*choices, pattern["Regex"]])
+    return {"type": "Sequence", "pretokenizers": steps}
+
+
+def _byte_level_steps(byte_level: dict[str, Any]) -> list[dict[str, Any]]:
+    """Takes ByteLevel apart. After the split, its prefix space would go before every word."""
+    prefix = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
+    split = {
+        "type": "Split",
+        "pattern": {"Regex": _BYTE_LEVEL_WORDS},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    steps = [split, byte_level | {"use_regex": False, "add_prefix_space": False}]
+    return [prefix, *steps] if byte_level["add_prefix_space"] else steps
 
 
 def term_forms(tokenizer: Tokenizer, term: str) -> list[str]:

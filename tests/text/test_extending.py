@@ -8,6 +8,7 @@ from flax_embed.text.cleaning import with_cleaning
 from flax_embed.text.discovery import best_words, unknown_characters
 from flax_embed.text.domain import train_tokenizer
 from flax_embed.text.extending import add_words, forced_splits, read_terms, with_terms
+from folders import KINDS, peer_tokenizer
 from support import story
 
 BERT, CHINESE = "google-bert/bert-base-uncased", "google-bert/bert-base-chinese"
@@ -80,6 +81,55 @@ def test_extending_twice_survives_saving_and_transformers_agrees(name, tmp_path)
     splits = forced_splits(old)
     assert len(splits) > 500
     assert all(old.decode(ids) == old.decode([word]) for word, ids in splits.items())
+
+
+def tiny(kind, **settings):
+    return fe.Tokenizer(peer_tokenizer(kind, **settings).backend_tokenizer)
+
+
+def new_spans(tokenizer, old, text, folder):
+    """The stretches of a text that new tokens cover, once transformers is seen to agree."""
+    (encoding,) = tokenizer.encode_with_offsets([text])
+    tokenizer.save(folder)
+    peer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert peer(text, add_special_tokens=False)["input_ids"] == encoding.ids
+    placed = zip(encoding.ids, encoding.offsets, strict=True)
+    return [text[start:end].strip() for index, (start, end) in placed if index >= old.size]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_marker_is_one_token_whatever_it_touches(kind, tmp_path):
+    old = tiny(kind)
+    tokenizer = extended(extended(old, "<e1>", "@@"), "</e1>", "c++")
+    text = "<e1>drug</e1> (<e1>a.</e1>),@@b abc++ c++"
+    expected = ["<e1>", "</e1>", "<e1>", "</e1>", "@@", "c++"]
+    assert new_spans(tokenizer, old, text, tmp_path) == expected
+
+
+def test_a_chinese_term_matches_whatever_normalises_to_it(tmp_path):
+    old = with_cleaning(tiny("wordpiece"), ["text"])
+    tokenizer = extended(extended(old, "检查"), "B超", "CT检查")
+    spellings = ["B超", "b超", "Ｂ超", "ct检查", "检\u200b查"]
+    assert new_spans(tokenizer, old, "中".join(spellings), tmp_path) == spellings
+    assert tokenizer.encode(spellings[:3]) == [[tokenizer.id("B超")]] * 3
+    assert pieces(tokenizer, "b超检查") == ["B超", "检查"]
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).decode([old.size]) == "检查"
+
+
+@pytest.mark.parametrize("term", ["myocardial", "tern", "heart attack"])
+def test_a_unigram_term_keeps_the_space_before_it(term, tmp_path):
+    old, text = tiny("unigram"), f"{term} a {term} cat b{term}"
+    tokenizer = extended(old, term)
+    assert new_spans(tokenizer, old, text, tmp_path) == [term, term]
+    for reader in (tokenizer, fe.Tokenizer.load(tmp_path)):
+        assert reader.decode(reader.encode([text])[0]) == text
+
+
+def test_a_phrase_adds_no_spaces_under_a_prefix_space(tmp_path):
+    old = tiny("bpe", add_prefix_space=True)
+    tokenizer = extended(old, "AI-driven")
+    assert tokenizer.encode(["the cat, a.", " cat"]) == old.encode(["the cat, a.", " cat"])
+    assert new_spans(tokenizer, old, "AI-driven AI-driven.", tmp_path) == ["AI-driven"] * 2
 
 
 def test_cleaning_spares_the_punctuation_that_a_model_knows_and_repairs_unknowns():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flax_embed.errors import InputError
+from flax_embed.errors import InputError, check_positive
 from flax_embed.hub import config_file, weights
 from flax_embed.hub.carried import Carried
 from flax_embed.hub.families import FAMILIES
@@ -102,7 +102,9 @@ def _read_model(source: Source, settings: Settings) -> Stored:
     if not files.segments:
         tokenizer = tokenizer.with_one_segment()
     inputs = InputRules.from_json(settings.get("flax_embed", {}).get("inputs", {}))
-    length = int(min(config.max_length, files.max_length or inputs.max_length or math.inf))
+    limit = files.max_length or inputs.max_length or math.inf
+    check_positive(model_max_length=limit)
+    length = int(min(config.max_length, limit))
     sentence, cross_encoder = read_rules(source, settings, length, config.max_length)
     if cross_encoder is not None:
         length = cross_encoder.max_length or length

@@ -275,9 +275,9 @@ def _listed_tokens(source: Source, settings: Settings) -> dict[int, AddedToken]:
 def _special_tokens(settings: Settings) -> tuple[dict[str, AddedToken], list[AddedToken]]:
     """Returns the special tokens that have a role's name, and those that have none."""
     named = {role: settings[role] for role in ROBERTA_ROLES if settings.get(role)}
-    named |= {
-        k: v for k, v in settings.items() if k.endswith("_token") and isinstance(v, str) and v
-    }
+    for key, value in settings.items():
+        if key.endswith("_token") and value and isinstance(value, str | dict):
+            named[key] = value
     named |= settings.get("model_specific_special_tokens", {})
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens", [])
     if isinstance(extra, dict):

@@ -133,10 +133,14 @@ TABLE: dict[str, Mapping[str, Setting]] = {
         **_followed(int, "format"),
         **_followed(str, "tokenizer"),
     },
-    "rope_parameters": _followed(dict, "full_attention sliding_attention"),
+    "rope_parameters": {
+        **_followed(dict, "full_attention sliding_attention"),
+        **_refused("rope_type", unless=("default",)),
+    },
     "rope": {
         **_followed(float, "rope_theta factor"),
         **_refused("rope_type type", unless=("default", "linear")),
+        **_stale("original_max_position_embeddings"),
         **_refused("partial_rotary_factor", unless=(1,)),
     },
     "tokenizer_config.json": _TOKENIZER,

@@ -258,11 +258,14 @@ class Tokenizer:
         """The backend, set to read "[MASK]" or "</s>" in a text as ordinary characters."""
         plain, inert = self.backend, set(self._inert_ids)
         added = plain.get_added_tokens_decoder()
-        if self.kind == "unigram" or any(t.special != (i in inert) for i, t in added.items()):
+        # Unigram's own pieces spell them, and so do whole words that keep their punctuation.
+        splits_punctuation = isinstance(plain.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+        spelled = self.kind != "bpe" and not splits_punctuation
+        if spelled or any(token.special != (i in inert) for i, token in added.items()):
             description = json.loads(plain.to_str())
             for token in description["added_tokens"]:
                 token["special"] = token["id"] in inert
-            if self.kind == "unigram":
+            if spelled:
                 _hide_pieces(description, inert)
             plain = tokenizers.Tokenizer.from_str(json.dumps(description))
         plain.encode_special_tokens = True
@@ -288,10 +291,14 @@ class Tokenizer:
 
 
 def _hide_pieces(description: Settings, ids: set[int]) -> None:
-    """Unigram's own pieces spell its special tokens. With a space in it, one matches no text."""
-    pieces = description["model"]["vocab"]
-    for index in ids.intersection(range(len(pieces))):
-        pieces[index][0] = " " + pieces[index][0]
+    """Puts a space into each of these tokens, so that it matches no piece of a text."""
+    model = description["model"]
+    if model["type"] == "Unigram":
+        model["vocab"] = [[" " * (i in ids) + p, s] for i, (p, s) in enumerate(model["vocab"])]
+    else:
+        if model["vocab"].get(model["unk_token"]) in ids:
+            model["unk_token"] = " " + model["unk_token"]
+        model["vocab"] = {" " * (i in ids) + piece: i for piece, i in model["vocab"].items()}
     for token in description["added_tokens"]:
         if token["id"] in ids:
             token["content"] = " " + token["content"]

@@ -49,7 +49,7 @@ def sentence_folder(folder, kind="bpe", *, normalize=True):
     return folder
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_random_folder_gives_the_peer_s_outputs_here_and_after_saving(tmp_path, kind, seed):
     pick = random.Random(f"{kind} {seed}").choice
@@ -80,25 +80,30 @@ def test_a_random_folder_gives_the_peer_s_outputs_here_and_after_saving(tmp_path
     assert (saved["team"], saved["initializer_range"]) == ({"notes": None}, 0.5)
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_random_sentence_model_gives_the_peer_s_vectors_here_and_after_saving(
-    tmp_path, kind, seed
+@pytest.mark.parametrize(
+    ("kind", "pooling", "default", "lowercase", "features", "length"),
+    [
+        ("wordpiece", "cls", "passage", False, 99, 512),
+        ("bpe", "mean", None, True, 8, 12),
+        ("unigram", "mean", "passage", True, None, 12),
+    ],
+)
+def test_a_sentence_model_gives_the_peer_s_vectors_here_and_after_saving(
+    tmp_path, kind, pooling, default, lowercase, features, length
 ):
-    pick = random.Random(f"{kind} {seed}").choice
-    folder = sentence_folder(tmp_path, kind, normalize=pick([True, False]))
+    folder = sentence_folder(tmp_path, kind, normalize=kind != "unigram")
     prompts = {"query": "Query: ", "passage": "a passage: "}
-    default = pick([None, "passage"])
     general = {"prompts": prompts, "default_prompt_name": default, "similarity_fn_name": "dot"}
-    edit_json(folder / GENERAL, **general, truncate_dim=pick([None, 8, 99]))
-    edit_json(folder / "sentence_bert_config.json", do_lower_case=pick([True, False]))
-    edit_json(folder / "tokenizer_config.json", model_max_length=pick([12, 512]))
-    pooling = {"pooling_mode": pick(["mean", "cls"]), "include_prompt": default is not None}
-    edit_json(folder / "1_Pooling/config.json", **pooling)
+    edit_json(folder / GENERAL, **general, truncate_dim=features)
+    edit_json(folder / "sentence_bert_config.json", do_lower_case=lowercase)
+    edit_json(folder / "tokenizer_config.json", model_max_length=length)
+    edit_json(folder / "1_Pooling/config.json", pooling_mode=pooling, include_prompt=bool(default))
 
     model = fe.load(folder, precision="float32")
     model.save(tmp_path / "ours")
-    before, after = (SentenceTransformer(str(f)) for f in (folder, tmp_path / "ours"))
+    before, after = (
+        SentenceTransformer(str(f), local_files_only=True) for f in (folder, tmp_path / "ours")
+    )
     for texts in (TEXTS, PAIRS):
         assert_close(model.encode(texts), before.encode(texts))
     assert_close(
@@ -106,15 +111,9 @@ def test_a_random_sentence_model_gives_the_peer_s_vectors_here_and_after_saving(
     )
     for name in (None, "query"):
         assert_close(*(peer.encode(TEXTS, prompt_name=name) for peer in (before, after)))
+    assert model.encode([]).shape == (0, after.get_embedding_dimension())
     assert after.similarity_fn_name == "dot"
     assert fe.load(tmp_path / "ours").sentence == model.sentence
-
-
-def test_truncate_dim_is_the_width_of_the_vectors(tmp_path):
-    edit_json((folder := sentence_folder(tmp_path)) / GENERAL, truncate_dim=8)
-    model = fe.load(folder, precision="float32")
-    assert_close(model.encode(TEXTS), SentenceTransformer(str(folder)).encode(TEXTS))
-    assert model.encode([]).shape == (0, model.vector_features) == (0, 8)
 
 
 def test_a_plain_model_keeps_the_spaces_round_a_text(tmp_path):

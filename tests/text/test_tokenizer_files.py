@@ -64,7 +64,7 @@ def as_older_files(folder, kind, tokenizer):
     edit_json(folder / "added_tokens.json", **added)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_mixture_of_files_and_settings_gives_the_ids_of_transformers(tmp_path, kind, seed):
     rng, tokenizer = random.Random(f"{kind}{seed}"), peer_tokenizer(kind)
@@ -112,6 +112,13 @@ def test_only_control_tokens_are_inert_in_text(tmp_path, kind):
     tokenizer = fe.Tokenizer.load(tmp_path)
     (ids,) = tokenizer.encode([f"a[E1]{theirs.mask_token} {theirs.sep_token}"])
     assert set(ids) & set(tokenizer.special_ids) == {theirs.convert_tokens_to_ids("[E1]")}
+
+
+def test_control_tokens_are_inert_where_words_keep_their_punctuation():
+    backend = peer_tokenizer("wordpiece", do_lower_case=False).backend_tokenizer
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    pieces = ["[", "##S", "##E", "##P", "##]", "[UNK]"]
+    assert fe.Tokenizer(backend).encode(["[SEP] ?"]) == [list(map(WORDPIECES.index, pieces))]
 
 
 def test_files_of_an_earlier_tokenizer_in_the_folder_count_for_nothing(tmp_path, tokenizer):

@@ -168,16 +168,22 @@ def replacing_model(folder: Path, *, own_run: bool = False) -> Iterator[Path]:
         if not own_run and entries(folder) & {LOCK, RUN_FILE}:
             stack.enter_context(run_lock(folder))
         finish_replacing(folder)
-        held = entries(folder)
-        if not own_run and RUN_FILE in held and (UNFINISHED in held or _CONFIG not in held):
-            raise InputError(
-                f"{folder} holds a run that has not finished, and would write its own model over "
-                "this one. Save to another folder."
-            )
+        if not own_run:
+            check_no_unfinished_run(folder)
         clear_drafts(folder, _INCOMING, _CONFIG)
         with drafting(folder / _INCOMING, _CONFIG) as draft:
             yield draft
         finish_replacing(folder)
+
+
+def check_no_unfinished_run(folder: Path) -> None:
+    """Refuses a folder whose run still needs its files, and has its own model to write."""
+    held = entries(folder)
+    if RUN_FILE in held and (UNFINISHED in held or _CONFIG not in held):
+        raise InputError(
+            f"{folder} holds a run that has not finished, and would write its own model over "
+            "this one. Save to another folder."
+        )
 
 
 @contextmanager

@@ -18,6 +18,7 @@ def doctor(
     documents: flags.Documents = "auto",
     text_column: flags.Column = None,
     encoding: flags.Encoding = "utf-8",
+    revision: flags.Revision = None,
     as_json: flags.Json = False,
 ) -> None:
     """Find what is wrong with a model's input layer. Exits 1 on an error."""
@@ -31,6 +32,7 @@ def doctor(
         documents=documents,
         text_column=text_column,
         encoding=encoding,
+        revision=revision,
     )
     severities = [finding["severity"] for finding in result["findings"]]
     if as_json:
@@ -48,13 +50,14 @@ def inspect(
     model: flags.Source,
     text: Annotated[str, Argument(help="Any text.")],
     pair: Annotated[str | None, Option(help="A second text.")] = None,
+    revision: flags.Revision = None,
     as_json: flags.Json = False,
 ) -> None:
     """Follow a text through cleaning, the tokenizer and the input layer."""
     terminal.start()
     from flax_embed.jobs import doctor
 
-    result = doctor.inspect(model, text, pair)
+    result = doctor.inspect(model, text, pair, revision=revision)
     if as_json:
         return terminal.print_json(result)
     changes = ", ".join(f"{c['from']!r} → {c['to']!r}" for c in result["changes"])

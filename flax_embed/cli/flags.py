@@ -30,6 +30,7 @@ OwnLong = Annotated[
 ]
 MaxLength = Annotated[int | None, Option(min=3, help="The most tokens to read at once.")]
 Extend = Annotated[options.Lengthening | None, Option(help="Stretch positions to --max-length.")]
+Revision = Annotated[str | None, Option(help="Branch, tag or commit of a Hugging Face model.")]
 Precision = Annotated[options.Precision | None, Option(help="Of matrix products.")]
 
 

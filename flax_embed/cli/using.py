@@ -24,6 +24,7 @@ def evaluate(
     pair_column: flags.Column = None,
     label_column: flags.Column = None,
     encoding: flags.Encoding = "utf-8",
+    revision: flags.Revision = None,
     as_json: flags.Json = False,
 ) -> None:
     """Score a model: loss and accuracy, overall and by token frequency."""
@@ -32,7 +33,7 @@ def evaluate(
     from flax_embed.jobs import evaluate
 
     result = evaluate.evaluate(
-        load(model, precision=precision, max_length=max_length, extend=extend),
+        load(model, precision=precision, max_length=max_length, extend=extend, revision=revision),
         file,
         long=long,
         documents=documents,
@@ -60,6 +61,7 @@ def fill(
     max_length: flags.MaxLength = None,
     extend: flags.Extend = None,
     encoding: flags.Encoding = "utf-8",
+    revision: flags.Revision = None,
     as_json: flags.Json = False,
 ) -> None:
     """Suggest a token for each [MASK] in a text."""
@@ -68,7 +70,7 @@ def fill(
     from flax_embed.inference.model import load
     from flax_embed.text.corpus import Corpus
 
-    loaded = load(model, max_length=max_length, extend=extend)
+    loaded = load(model, max_length=max_length, extend=extend, revision=revision)
     seen = (
         None
         if counts is None
@@ -95,6 +97,7 @@ def encode(
     precision: flags.Precision = None,
     text_column: flags.Column = None,
     encoding: flags.Encoding = "utf-8",
+    revision: flags.Revision = None,
     as_json: flags.Json = False,
 ) -> None:
     """Write a vector for each text."""
@@ -104,7 +107,9 @@ def encode(
 
     with terminal.progress_bar() as progress:
         result = encode_file(
-            load(model, precision=precision, max_length=max_length, extend=extend),
+            load(
+                model, precision=precision, max_length=max_length, extend=extend, revision=revision
+            ),
             file,
             out,
             pooling=pooling,
@@ -129,6 +134,7 @@ def predict(
     text_column: flags.Column = None,
     pair_column: flags.Column = None,
     encoding: flags.Encoding = "utf-8",
+    revision: flags.Revision = None,
     as_json: flags.Json = False,
 ) -> None:
     """Print a fine-tuned model's label, number or entities for each text, one line each."""
@@ -137,7 +143,7 @@ def predict(
     from flax_embed.jobs.predict import predict_file
 
     predictions = predict_file(
-        load(model, precision=precision, max_length=max_length, extend=extend),
+        load(model, precision=precision, max_length=max_length, extend=extend, revision=revision),
         file,
         long=long,
         text_column=text_column,
@@ -161,6 +167,7 @@ def predict(
 def vectors(
     model: flags.Source,
     out: Annotated[Path, Option(help=".npy, word2vec text (.txt, .vec) or projector .tsv.")],
+    revision: flags.Revision = None,
     as_json: flags.Json = False,
 ) -> None:
     """Save the token table alone."""
@@ -168,7 +175,7 @@ def vectors(
     from flax_embed.inference.model import load
     from flax_embed.jobs.export import save_vectors
 
-    result = save_vectors(load(model), out)
+    result = save_vectors(load(model, revision=revision), out)
     if as_json:
         return terminal.print_json(result)
     return say(

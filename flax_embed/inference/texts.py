@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -189,16 +189,18 @@ class Reader:
         encoder: Encoder,
         reading: engine.Reading,
         texts: Iterable[Text],
-        prepare: Callable[[str], str] = str,
+        prompt: str = "",
     ) -> Iterator[np.ndarray]:
         """Yields, a chunk at a time, one output for each text: the weighted mean over its windows.
 
-        A thread tokenizes the next chunk while the devices work. Single texts pass through
-        `prepare` first.
+        A thread tokenizes the next chunk while the devices work. The `prompt` goes before each
+        text, or before a pair's first.
         """
 
         def split(chunk: list[Text]) -> list[list[tuple[Example, int]]]:
-            return self.whole_texts([prepare(t) if isinstance(t, str) else t for t in chunk])
+            return self.whole_texts(
+                [prompt + t if isinstance(t, str) else (prompt + t[0], t[1]) for t in chunk]
+            )
 
         for groups in prefetched(split, self.in_chunks(texts), ahead=1):
             examples, sizes = zip(*itertools.chain.from_iterable(groups), strict=True)

@@ -77,7 +77,7 @@ def adapt(
         if held_out is None:
             text, held_out = data.split(text)
         data.depends_on(text, held_out)
-        original = load(model)
+        original = load(model, revision=asked.revision)
         original.for_task("masked_lm")
         chosen: Any = masked_lm.for_trained_weights(folder.settings, original.config, hardware)
         chosen = starting.with_extension(chosen, original.config, folder.format)
@@ -208,8 +208,9 @@ def _staged_optimizer(
 
 
 def _check_long_documents(text: TokenizedText, original: Model, adapted: Model) -> None:
-    if adapted.max_length > original.max_length:
-        middle = (original.max_length + adapted.max_length) // 2
+    old, new = original.config.max_length, adapted.config.max_length
+    if new > old:
+        middle = (old + new) // 2
         if (long := int(((text.ends - text.starts) // middle).sum())) < _ENOUGH_LONG_ROWS:
             logger.warning(
                 "The documents fill only %d rows of %d tokens: too few to train the new positions",

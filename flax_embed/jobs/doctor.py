@@ -56,10 +56,12 @@ class Patient:
     records: Sequence[Record] = ()
 
     @classmethod
-    def of(cls, subject: Any, padding_id: int | None = None) -> "Patient":
+    def of(
+        cls, subject: Any, padding_id: int | None = None, revision: str | None = None
+    ) -> "Patient":
         """Takes a model's name or folder, a model, an input layer or a table."""
         if isinstance(subject, str | os.PathLike):
-            stored, settings = read_unchecked(subject)
+            stored, settings = read_unchecked(subject, revision)
             whole, records = cls.of(Model(**stored._asdict())), read_metrics(Path(subject))
             stated = {**whole.stored, **settings}
             return dataclasses.replace(whole, title=str(subject), stored=stated, records=records)
@@ -133,6 +135,7 @@ def doctor(
     documents: Documents = "auto",
     text_column: str | None = None,
     encoding: str = "utf-8",
+    revision: str | None = None,
 ) -> dict[str, Any]:
     """Examines a model, and returns `findings`, worst first.
 
@@ -148,6 +151,7 @@ def doctor(
       documents: See `Corpus`.
       text_column: See `Corpus`.
       encoding: See `Corpus`.
+      revision: See `load`.
     """
     if html is not None:
         _check_page(local_path(html))
@@ -155,7 +159,7 @@ def doctor(
     if corpus is not None:
         texts = Corpus(corpus, documents=documents, text_column=text_column, encoding=encoding)
         texts.announce()
-    patient, counts = Patient.of(model, padding_id), None
+    patient, counts = Patient.of(model, padding_id, revision), None
     findings = [*patient.examine(), *check_inputs(len(patient.table), ids, positions)]
     if texts is not None:
         if (whole := patient.model) is None:
@@ -203,10 +207,12 @@ def _advice(
         yield Finding("adapt", "info", message, shlex.join(command))
 
 
-def inspect(model: Model | PathLike, text: str, pair: str | None = None) -> dict[str, Any]:
+def inspect(
+    model: Model | PathLike, text: str, pair: str | None = None, *, revision: str | None = None
+) -> dict[str, Any]:
     """Follows a text or a pair through cleaning, the tokenizer and the input layer.
 
     Returns the `cleaned` texts, cleaning's `changes`, and for each of the `tokens` its piece, id,
     source text, whether it is `unknown`, and the lengths of its vectors and of their sum.
     """
-    return trace(model if isinstance(model, Model) else load(model), text, pair)
+    return trace(model if isinstance(model, Model) else load(model, revision=revision), text, pair)

@@ -29,6 +29,7 @@ def evaluate(
     pair_column: str | None = None,
     label_column: str | None = None,
     encoding: str = "utf-8",
+    revision: str | None = None,
 ) -> dict[str, Any]:
     """Scores a masked LM on text, or a fine-tuned model on labelled data.
 
@@ -36,7 +37,7 @@ def evaluate(
     the tokens' rank of frequency in the file. A fine-tuned model gets the scores of `finetune`,
     and reads the file as it read its training data unless told otherwise.
     """
-    model = model if isinstance(model, Model) else load(model)
+    model = model if isinstance(model, Model) else load(model, revision=revision)
     reader, task = model.reader(long), model.config.task
     truncate = reader.long == "truncate"
     if task not in ("masked_lm", "none"):

@@ -41,7 +41,7 @@ def encode_file(
     reader, started, done = model.sentence_reader(long), time.perf_counter(), 0
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as scratch, scratch.open("wb") as stream:
-        header = {"descr": "<f4", "fortran_order": False, "shape": (total, model.config.features)}
+        header = {"descr": "<f4", "fortran_order": False, "shape": (total, model.vector_features)}
         np.lib.format.write_array_header_1_0(stream, header)
         for vectors in model.encode_chunks(texts, reader, pooling=pooling, normalize=normalize):
             stream.write(vectors.astype("<f4").tobytes())
@@ -53,7 +53,7 @@ def encode_file(
     return {
         "out": str(out),
         "texts": total,
-        "features": model.config.features,
+        "features": model.vector_features,
         "texts_cut": reader.texts_cut,
         "tokens_per_second": reader.tokens / (time.perf_counter() - started),
     }

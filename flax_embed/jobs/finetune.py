@@ -77,7 +77,7 @@ def finetune(
         task, whole, data, held_out = _read(
             folder, Path(train), None if valid is None else Path(valid)
         )
-        tuned = load(model)
+        tuned = load(model, revision=asked.revision)
         folder.depends_on(model=starting.model_digest(tuned))
         chosen: Any = folder.settings.decide(
             task=task,

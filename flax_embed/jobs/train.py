@@ -162,7 +162,7 @@ def _begin(
         check_file(Path(settings.word_vectors))
     terms = {} if settings.terms is None else read_terms(Path(settings.terms), settings.encoding)
     if settings.from_model is not None:
-        model = load(settings.from_model)
+        model = load(settings.from_model, revision=settings.revision)
         model.add_tokens(terms)
         return (
             model,
@@ -170,7 +170,7 @@ def _begin(
             masked_lm.for_trained_weights(settings, model.config, hardware),
         )
     if settings.tokenizer is not None:
-        tokenizer = Tokenizer.load(settings.tokenizer)
+        tokenizer = Tokenizer.load(settings.tokenizer, revision=settings.revision)
     elif out is not None and (out / "tokenizer.json").exists():
         tokenizer = Tokenizer.load(out)  # A later release might learn another from the same corpus.
     else:

@@ -29,6 +29,6 @@ def without_tokens(tokenizer: Tokenizer, ids: Collection[int]) -> Tokenizer:
             pair for pair in model["merges"] if spellings.isdisjoint([*pair, "".join(pair)])
         ]
     for token in description["added_tokens"]:
-        if token["content"] in spellings:  # A normaliser might strip the mark.
-            token |= {"content": renamed(token["content"]), "normalized": False}
-    return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(description)), tokenizer.roles)
+        if token["id"] in ids:  # A normaliser might strip the mark.
+            token |= {"content": _UNMATCHABLE + token["content"], "normalized": False}
+    return tokenizer.with_backend(tokenizers.Tokenizer.from_str(json.dumps(description)))

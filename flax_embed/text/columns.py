@@ -94,9 +94,11 @@ class Columns:
                     raise InputError(f"{where} has two columns named {found[role]!r}.")
             elif role != "pair" or name is not None or role in self.trained:
                 wanted = name or self.trained.get(role) or " or ".join(USUAL_NAMES[role][:2])
+                tagging = " For a CoNLL file, pass `--task tagging`."
                 raise InputError(
                     f"{where} has no column named {wanted}; it has {listing(header)}. "
                     f"Name the {role} column with `--{FLAGS[role]}-column`."
+                    + (tagging if role == "text" and "label" in self.named else "")
                 )
         others = [name for name in header if name.strip() and name not in found.values()]
         if self._is_guess("label", found):

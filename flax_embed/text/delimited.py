@@ -127,7 +127,7 @@ def _locate_header(path: Path, columns: Columns, encoding: str) -> _Line:
         (number, line[:_LONGEST_HEADER])
         for number, line in itertools.islice(numbered_lines(path, encoding), _HEADER_WITHIN)
     ]
-    delimiters = "\t,;" if suffix(path) == ".tsv" else ",;\t"
+    delimiters = "\t,;|" if suffix(path) == ".tsv" else ",;\t|"
     lines = [
         _Line(n, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
         for n, line in top

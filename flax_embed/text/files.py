@@ -177,8 +177,8 @@ def _parse_json(path: Path, first_line: int, text: str) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(
-            f"{path}, line {first_line + error.lineno - 1}, is not valid JSON: {error.msg}. "
-            "The file needs a whole record on each line, or one array of records."
+            f"{path}, line {first_line + error.lineno - 1}, is not a whole JSON record: "
+            f"{error.msg}. The file needs a record on each line, or one array of records."
         ) from None
     except RecursionError:
         raise InputError(f"{path}, line {first_line}, is nested too deeply to read.") from None

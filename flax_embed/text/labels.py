@@ -17,6 +17,7 @@ _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 # A number with a unit, a currency or grouped digits.
 _QUANTITY = re.compile(r"[<>~]?[+-]?[$€£¥]? ?[+-]?\d[\d.,' ]*(%|[$€£¥元]|(?<=\.\d)\d* ?[^\W\d]+)?")
 _MISSING = re.compile(r"(?i)#?n/?a|<na>|nan|null|none|nil|[+-]?inf(inity)?|#[\w/]+[!?]|[-–—?.]+")
+_JOINER = re.compile(r" *[ /+&] *")  # These separate only what are labels by themselves.
 _SEPARATOR = re.compile(r"[,;|、]|(?<=\d) (?=\d)")
 
 
@@ -37,6 +38,12 @@ def guess_task(labels: Sequence[str], place: Place) -> LabelledTask:
         _refuse_several(labels, place)
         quantities = [label for label in counts if _NUMBER.fullmatch(label) or _is_quantity(label)]
         if 2 * sum(counts[label] for label in quantities) < len(labels):
+            if len(counts) > max(len(labels) / 2, 20):
+                raise InputError(
+                    f"{place(0)} and below: most labels, such as {labels[0][:40]!r}, occur once, "
+                    "so they seem to be no classes. Name their column with `--label-column`, write "
+                    "quantities as plain numbers, or pass `--task classification`."
+                )
             return "classification"
         codes = all(re.fullmatch(r"[+-]?\d+", label) for label in quantities)
         if codes and len(quantities) <= _MOST_CLASSES and not any(map(_MISSING.fullmatch, strays)):
@@ -76,10 +83,17 @@ def _refuse_several(labels: Sequence[str], place: Place) -> None:
             positions[name].add(position if len(names) > 1 else None)
     for label, names in parts.items():
         grouped = re.fullmatch(r"\D?\d{1,3}([, ]\d{3})+(\.\d+)?\D?", label)
-        if len(names) < 2 or grouped or _NUMBER.fullmatch(label):
+        if grouped or _NUMBER.fullmatch(label):
             continue
         numbers = len(names) > 2 and all(map(str.isdigit, names))
-        if "|" in cells[label] or numbers or any(len(positions[name]) > 1 for name in names):
+        moving = len(names) > 1 and any(len(positions[name]) > 1 for name in names)
+        joined = _JOINER.split(label)
+        if (
+            "|" in cells[label]
+            or numbers
+            or moving
+            or (len(joined) > 1 and cells.keys() >= set(joined))
+        ):
             raise InputError(
                 f"{place(labels.index(label))}: {label!r} looks like several labels, and "
                 "multi-label training is not supported. If each cell names one class, pass "

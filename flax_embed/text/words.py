@@ -4,7 +4,9 @@ Training, scoring and predicting all divide raw text with `tagged_words`, so the
 training file matter only as spans of characters.
 """
 
+import collections
 import functools
+import itertools
 import re
 import unicodedata
 from collections.abc import Container, Iterable, Sequence
@@ -28,8 +30,9 @@ def _stands_alone(character: str) -> bool:
 
 def by_character(sentences: Iterable[Sequence[str]]) -> bool:
     """Whether these are sentences without spaces, of which each character is tagged."""
-    words = [word for sentence in sentences for word in sentence]
-    return sum(len(w) == 1 for w in words) > 0.9 * len(words) and any(map(is_unspaced, words))
+    counts = collections.Counter(itertools.chain.from_iterable(sentences))
+    single = sum(count for word, count in counts.items() if len(word) == 1)
+    return single > 0.9 * counts.total() and any(map(is_unspaced, counts))
 
 
 def join_words(

@@ -1,12 +1,15 @@
 import json
+import re
 
 import numpy as np
 import pytest
 import torch
 
 import flax_embed as fe
+from flax_embed.cli import app, terminal
+from flax_embed.hub.sentence import SentenceRules
 from reference import PAIR, assert_matches_transformers, open_in_transformers
-from support import BERT_TINY, SOUNDS, story
+from support import BERT_TINY, QUICK, SOUNDS, flags, story
 
 FAST = {"steps": 40, "learning_rate": 1e-3, "precision": "float32"}
 LINES = story(120)
@@ -89,6 +92,23 @@ def test_labels_that_cannot_be_learned_are_refused(run, tmp_path, train, valid, 
     with pytest.raises(fe.InputError, match=message):
         fe.finetune(run, first, tmp_path / "out", valid=second)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_sentence_model_that_is_trained_further_does_not_pass_for_one(
+    run, corpus, tmp_path, capsys, monkeypatch
+):
+    model = fe.load(run)
+    model.sentence = SentenceRules("cls", normalize=True, max_length=16)
+    model.save(base := tmp_path / "base")
+    data = write(tmp_path / "a.jsonl", [{"text": "a", "text_pair": c, "label": c} for c in "abab"])
+    monkeypatch.setattr(terminal, "start", lambda: None)
+    for command in (["train", corpus, "--from", base], ["finetune", base, data]):
+        out = tmp_path / command[0]
+        arguments = [*command, "--out", out, *flags(QUICK | {"steps": 1})]
+        app(list(map(str, arguments)), standalone_mode=False)
+        assert not re.search("encode|search", capsys.readouterr().out)
+        assert not (out / "modules.json").exists()
+        assert fe.load(out).sentence is None
 
 
 def test_a_new_bert_classifier_starts_from_the_stored_pooler(tmp_path):

@@ -76,7 +76,8 @@ import os, pathlib, signal, sys, types
 from flax_embed.jobs.export import encode_file
 
 model = types.SimpleNamespace(
-    config=types.SimpleNamespace(features=32),
+    vector_features=32,
+    inputs=types.SimpleNamespace(columns={}),
     sentence_reader=lambda *_, **__: None,
     encode_chunks=lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL),
 )

@@ -29,6 +29,7 @@ def read(folder, name, content, **columns):
             '\ufeffReviews 2027;\r\n\r\n Label ;TEXT\r\npos;"good, ""fun"""\r\n;\r\nneg ;bad',
         ),
         ("a.csv", 'sep=;\nid;text;label;\n1;good, "fun";pos;\n2;bad;neg\n'),
+        ("a.csv", 'text|label\ngood, "fun"|pos\nbad|neg\n'),
         ("a.tsv", 'label\tsentence\npos\tgood, "fun"\nneg\tbad\n'),
         ("a.txt", 'label\ttext\npos\t"good, ""fun"""\nneg\tbad\n'),
         (
@@ -108,6 +109,10 @@ def test_one_stray_cell_does_not_turn_scores_into_classes(tmp_path):
         ("a.csv", "text,label\n,1\n", "no text"),
         ("a.parquet", "text", "not a Parquet"),
         ("a.conll", "Paris B-LOC\nis\n", "line 2"),
+        ("a.conll", "Paris/B-LOC is/O\n", "line 1, needs one word"),
+        ("a.conll", "B-LOC Paris\nO is\n", "could be the word"),
+        ("a.conll", "s1 Paris B-LOC\ns1 is O\n", "could be the word"),
+        ("a.txt", "Paris\tB-LOC\nis\tO\n", "--task tagging"),
     ],
 )
 def test_bad_tables_are_named_with_the_cause(tmp_path, name, content, message):
@@ -205,6 +210,8 @@ def test_labels_that_leave_no_doubt_give_the_task(tmp_path, labels, task):
         (["1.5 kg", "2.25 kg"], "line 2: the label"),
         (["0,18", "3", "2,7,9"], "line 4: '2,7,9' looks like several"),
         (["loan", "card|fee"], "line 3.*several"),
+        (["card", "fee", "card + fee"], "line 4.*several"),
+        ([f"{13 * n} ms" for n in range(30)], "occur once"),
         (["card", "card; fee"], "line 3.*several"),
         (["['a', 'b']", "['b']"], "line 2.*several"),
     ],

@@ -69,6 +69,11 @@ def test_a_column_of_conll_u_is_named_by_its_number(tmp_path):
     assert again.tags == data.tags
 
 
+def test_tags_may_come_before_their_words(tmp_path):
+    data = read(tmp_path, "a.conll", "B-LOC Paris\nO is\n", text="2")
+    assert (data.words, data.tags) == ([["Paris", "is"]], [["B-LOC", "O"]])
+
+
 def test_numbered_tags_get_the_names_that_a_parquet_file_keeps(tmp_path):
     features = {"ner_tags": {"feature": {"names": ["O", "B-LOC"]}}}
     table = pyarrow.table(

@@ -12,6 +12,8 @@ from flax_embed.data.batch import Batch, Rows
 from flax_embed.errors import InputError
 from flax_embed.text.tokenizer import Tokenizer
 
+_FIRST = np.broadcast_to(0, 1)  # Read-only, and shared by all examples.
+
 
 class Example(NamedTuple):
     """One input, special tokens included, and the columns at which an output is wanted."""
@@ -68,7 +70,7 @@ def text_example(
     return Example(
         np.array(wrapped, np.int32),
         np.array(segments, np.int8),
-        np.zeros(1, int),
+        _FIRST,
         np.array([label]),
     )
 

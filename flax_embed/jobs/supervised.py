@@ -72,7 +72,7 @@ def text_examples(texts: LabelledTexts, labels: np.ndarray, reader: Reader) -> l
         group for chunk in reader.in_chunks(texts.texts) for group in reader.whole_texts(chunk)
     )
     return [
-        example._replace(labels=label[None])
-        for group, label in zip(groups, labels, strict=True)
+        example._replace(labels=label)
+        for group, label in zip(groups, labels[:, None], strict=True)
         for example, _ in group
     ]

@@ -282,6 +282,15 @@ def test_a_model_whose_logits_all_tie_scores_chance(base, tmp_path):
     assert accuracy == pytest.approx(1 / model.config.vocab_size)
 
 
+def test_cutting_documents_never_rests_on_a_stray_blank_line(base, tmp_path):
+    (tmp_path / "a.txt").write_text("cat dog.\n" * 50 + "\n" + "dog cat.\n" * 50)
+    with pytest.raises(fe.InputError, match="--documents"):
+        fe.evaluate(base, tmp_path / "a.txt", long="truncate")
+    assert (
+        fe.evaluate(base, tmp_path / "a.txt", long="truncate", documents="line")["texts_cut"] == 0
+    )
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_huge_text_reaches_the_tokenizer_in_passages(kind, monkeypatch):
     tokenizer = learned(kind, "english", True)

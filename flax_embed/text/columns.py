@@ -93,7 +93,9 @@ class Columns:
                 if header.count(found[role]) > 1:
                     raise InputError(f"{where} has two columns named {found[role]!r}.")
             elif role != "pair" or name is not None or role in self.trained:
-                wanted = name or self.trained.get(role) or " or ".join(USUAL_NAMES[role][:2])
+                usual = " or ".join(USUAL_NAMES[role][:2])
+                trained = self.trained.get(role, usual)
+                wanted = name or (usual if trained.isdecimal() else trained)  # CoNLL's are numbers.
                 tagging = " For a CoNLL file, pass `--task tagging`."
                 raise InputError(
                     f"{where} has no column named {wanted}; it has {listing(header)}. "

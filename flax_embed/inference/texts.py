@@ -124,14 +124,12 @@ class Reader:
 
     def _ids(self, texts: Sequence[Text]) -> Iterator[Any]:
         """Yields the ids of each text, and of both texts of a pair."""
-        cut = self.long == "truncate"
-        parts = [
-            part
-            for text in texts
-            for part in (
-                [(text, cut)] if isinstance(text, str) else zip(text, [True, True], strict=True)
-            )
-        ]
+        parts: list[tuple[str, bool]] = []  # Each with whether it will be cut.
+        for text in texts:
+            if isinstance(text, str):
+                parts.append((text, self.long == "truncate"))
+            else:
+                parts += [(text[0], True), (text[1], True)]
         whole = iter(self.tokenizer.encode([t for t, _ in parts if len(t) <= _WHOLE_CHARACTERS]))
         for text, cut in parts:
             if len(text) <= _WHOLE_CHARACTERS:

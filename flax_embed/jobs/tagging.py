@@ -46,8 +46,12 @@ def crossing_tokens(data: TaggedSentences, scheme: Scheme, reader: Reader) -> li
                     crossings[int(ids[index])] += start < place < end and is_unspaced(
                         text[start:end]
                     )
-        found = [i for i, count in crossings.items() if count >= _CROSSING_SHARE * uses[i]]
-        if not (found := [index for index in found if index not in tokenizer.special_ids]):
+        found = [
+            index
+            for index, count in crossings.items()
+            if count >= _CROSSING_SHARE * uses[index] and index not in tokenizer.special_ids
+        ]
+        if not found:
             break
         retired += found
     return sorted(retired)

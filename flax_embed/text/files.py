@@ -157,13 +157,15 @@ def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
     return enumerate((line.removeprefix("\ufeff") for line in read_lines(path, encoding)), 1)
 
 
-def read_records(path: Path, encoding: str = "utf-8") -> Iterator[tuple[int, Any]]:
-    """Yields each record of a JSON Lines file with its line, or of a JSON array with its place."""
+def read_json_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+    """Yields the line number and the value of each record in a JSON Lines file."""
     lines = numbered_lines(path, encoding)
-    if is_json_array(path, encoding):
-        yield from enumerate(_parse_json(path, 1, "\n".join(line for _, line in lines)), 1)
-    else:
-        yield from ((n, _parse_json(path, n, line)) for n, line in lines if line.strip())
+    return ((number, _parse_json(path, number, line)) for number, line in lines if line.strip())
+
+
+def read_json_array(path: Path, encoding: str) -> list[Any]:
+    """Returns the records of a file that `is_json_array`."""
+    return _parse_json(path, 1, "\n".join(line for _, line in numbered_lines(path, encoding)))
 
 
 def is_json_array(path: Path, encoding: str) -> bool:
@@ -184,10 +186,8 @@ def _parse_json(path: Path, first_line: int, text: str) -> Any:
         raise InputError(f"{path}, line {first_line}, is nested too deeply to read.") from None
 
 
-def read_json(path: Path, *, optional: bool = False) -> Any:
-    """Returns the contents of a JSON file, or `{}` for an optional one that is absent."""
-    if optional and not path.exists():
-        return {}
+def read_json(path: Path) -> Any:
+    """Returns the contents of a JSON file."""
     check_file(path)
     try:
         return json.loads(path.read_bytes())

@@ -122,10 +122,11 @@ def read_labelled(
 ) -> Labelled:
     """Reads a table or a CoNLL file. Without a `task`, its name and its cells say what it holds."""
     if suffix(path) in TYPED_SUFFIXES and task in (None, "tagging"):
-        table = Table(path, _of_words(columns), encoding)
+        table = Table(path, columns, encoding)
         if task or _holds_lists(table, _of_words(columns)):
-            return _tagged_table(path, table)
-    elif task == "tagging" or (task is None and suffix(path) in CONLL_SUFFIXES):
+            return _tagged_table(path, table.with_columns(_of_words(columns)))
+        return _labelled_table(path, table)
+    if task == "tagging" or (task is None and suffix(path) in CONLL_SUFFIXES):
         words, tags, taken = read_conll(path, encoding, columns)
         return TaggedSentences(path, taken, words, tags, by_character(words))
     return _labelled_table(path, Table(path, columns, encoding))
@@ -246,7 +247,7 @@ def _table_texts(data: Any, columns: Columns, encoding: str) -> Callable[[], Ite
     typed = not isinstance(data, Path) or suffix(data) in TYPED_SUFFIXES
     text = columns.find(table.header).get("text")
     if typed and (text is None or any(isinstance(cell, list) for cell in table.sample(text)[:1])):
-        lists = Table(data, _of_words(columns), encoding)
+        lists = table.with_columns(_of_words(columns))
         if _holds_lists(lists, _of_words(columns)):
             lists.announce()
             return lambda: _sentences([_words(lists, n, c["words"], "words") for n, c in lists])

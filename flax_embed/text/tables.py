@@ -1,12 +1,13 @@
 """The one reader of tables: CSV, TSV, JSON, Parquet and data frames, as a stream of rows."""
 
+import copy
 import itertools
 import json
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,7 +18,8 @@ from flax_embed.text.files import (
     check_file,
     codec,
     is_json_array,
-    read_records,
+    read_json_array,
+    read_json_lines,
     suffix,
     well_formed,
 )
@@ -61,6 +63,13 @@ class Table:
         else:
             self._source = Delimited(data, columns, encoding)
         self.header = self._source.header
+
+    def with_columns(self, columns: Columns) -> "Table":
+        """Returns other columns of the same rows, without opening them again."""
+        other = copy.copy(self)
+        other._columns = columns
+        vars(other).pop("names", None)
+        return other
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -131,8 +140,9 @@ class _Frame:
         keys = data if isinstance(data, Mapping) else _column_names(data)
         self._data, self._keys = data, {str(key): key for key in keys}
         self.header = [str(key) for key in keys]
+        self._column = cache(self._as_list)  # A column may be an iterator, which is read only once.
 
-    def _column(self, name: str) -> Sequence[Any]:
+    def _as_list(self, name: str) -> Sequence[Any]:
         column = self._data[self._keys[name]]
         if isinstance(column, str | bytes | Mapping) or not isinstance(column, Iterable):
             raise InputError(f"The column {name!r} is a {type(column).__name__}, not a list.")
@@ -193,12 +203,17 @@ class _Records:
 
     def __init__(self, path: Path, encoding: str) -> None:
         self._path, self._encoding = path, encoding
-        self.unit = "record" if is_json_array(path, encoding) else "line"
+        self._array = read_json_array(path, encoding) if is_json_array(path, encoding) else None
+        self.unit = "line" if self._array is None else "record"
         keys = [key for _, r in itertools.islice(self._records(), _SAMPLE_ROWS) for key in r]
         self.header = list({fold(key): key for key in keys}.values())
 
     def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, record in read_records(self._path, self._encoding):
+        if self._array is None:
+            records = read_json_lines(self._path, self._encoding)
+        else:
+            records = enumerate(self._array, 1)
+        for number, record in records:
             yield number, record if isinstance(record, dict) else {"text": record}
 
     def rows(self, names: Mapping[str, str]) -> Iterator[Row]:

@@ -90,6 +90,10 @@ def test_an_encoding_goes_by_any_of_its_names(tmp_path, text, saved, named):
     assert texts(tmp_path, "a.txt", text.encode(saved), encoding=named) == [text]
 
 
+def test_a_column_that_can_be_read_only_once_gives_every_text():
+    assert list(Texts({"text": iter(["cat", "dog"])}, ONE)) == ["cat", "dog"]
+
+
 def test_binary_cells_are_decoded(tmp_path):
     table = pyarrow.table({"text": pyarrow.array(["café".encode(), None], pyarrow.binary())})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")

@@ -10,9 +10,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
 
 from flax_embed import init, ops
-from flax_embed.errors import InputError, check_choice, check_positive
-from flax_embed.layers import Dropout, LayerNorm
-from flax_embed.options import (
+from flax_embed._base.errors import InputError, check_choice, check_positive
+from flax_embed._base.options import (
     Combine,
     DropoutOrder,
     Extension,
@@ -21,6 +20,7 @@ from flax_embed.options import (
     Positions,
     Segments,
 )
+from flax_embed.ops.layers import Dropout, LayerNorm
 from flax_embed.positions import extend, frequencies, sinusoidal
 
 

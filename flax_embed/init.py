@@ -11,8 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from flax_embed.errors import InputError, check_choice
-from flax_embed.options import Layout
+from flax_embed._base.errors import InputError, check_choice
+from flax_embed._base.options import Layout
 from flax_embed.positions import frequencies, join_pairs
 
 Initializer = Callable[..., Array]

@@ -6,8 +6,8 @@ Each returns float32 scalars by name, which stay on the device until someone rea
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
+from flax_embed._base.trees import named_leaves, squared_norm
 from flax_embed.optim.matching import Match, select
-from flax_embed.trees import named_leaves, squared_norm
 
 Monitors = dict[str, Array]
 

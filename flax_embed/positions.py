@@ -8,9 +8,9 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Real
 
-from flax_embed.errors import InputError, check_choice
+from flax_embed._base.errors import InputError, check_choice
+from flax_embed._base.options import Extension, Layout
 from flax_embed.ops import lookup
-from flax_embed.options import Extension, Layout
 
 AttentionFn = Callable[..., Array]
 

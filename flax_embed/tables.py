@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from flax_embed import init
-from flax_embed.errors import InputError
+from flax_embed._base.errors import InputError
 from flax_embed.ops import check_ids, lookup
 
 

@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
 from flax_embed import ops
-from flax_embed.errors import InputError
+from flax_embed._base.errors import InputError
+from flax_embed._base.trees import named_leaves
+from flax_embed.ops.health import table_health
 from flax_embed.optim.matching import Match, select
-from flax_embed.statistics import table_health
-from flax_embed.trees import named_leaves
 
 
 def assert_ids_in_range(ids: ArrayLike, num_embeddings: int) -> None:

@@ -11,7 +11,7 @@ from unittest import mock
 import jax
 
 import flax_embed as fe
-from flax_embed.hardware import Hardware, device_memory
+from flax_embed._base.hardware import Hardware, device_memory
 from flax_embed.training.metrics import Record
 
 

@@ -17,13 +17,13 @@ from jax.experimental import topologies
 from tokenizers import normalizers
 
 import flax_embed as fe
-from flax_embed.data.cache import TokenizedText
-from flax_embed.hardware import Hardware, fastest_precision
+from flax_embed._base.hardware import Hardware, fastest_precision
+from flax_embed.data.tokenized import TokenizedText
 from flax_embed.jobs import starting
 from flax_embed.jobs.running import rehearse
 from flax_embed.jobs.settings import TrainSettings
 from flax_embed.jobs.train import from_scratch, training_course
-from flax_embed.text.tokenizer import BERT_SPECIAL_TOKENS, wordpiece_backend
+from flax_embed.text.tokenizers.tokenizer import BERT_SPECIAL_TOKENS, wordpiece_backend
 
 TARGET = Path(__file__).with_name("h100.txtpb")
 MEMORY = int(0.75 * 84_942_979_072)  # What JAX takes of the card.

@@ -36,12 +36,16 @@ def commands(out: Path, *, rehearse: bool) -> dict[str, list[object]]:
     benchmark, command = ["scripts/benchmark.py"], ["-m", "flax_embed"]
     tests = ["-m", "pytest", "--verbose", "-p", "no:cacheprovider", "-m", "not devices"]
     return {
-        "attention": [*tests, "tests/model/test_attention.py", "tests/model/test_kernels.py"],
-        "precision": [*tests, "tests/model/test_compute.py", "tests/test_matmul.py"],
+        "attention": [
+            *tests,
+            "tests/encoder/attention/test_self_attention.py",
+            "tests/encoder/attention/test_kernels.py",
+        ],
+        "precision": [*tests, "tests/encoder/test_compute.py", "tests/ops/test_matmul.py"],
         "step": [
             *tests,
-            "tests/model/test_encoder.py",
-            "tests/test_ops.py",
+            "tests/encoder/test_encoder.py",
+            "tests/ops/test_functions.py",
             "tests/training/test_step.py",
         ],
         "demo": [*command, "demo", "--out", out / "demo", *sized("", "--minutes 0.05")],

@@ -13,9 +13,9 @@ from flax import nnx
 from tokenizers import normalizers
 
 import flax_embed as fe
-from flax_embed.data.cache import TokenizedText
-from flax_embed.data.examples import Example, fill_rows
-from flax_embed.text.tokenizer import BERT_SPECIAL_TOKENS, wordpiece_backend
+from flax_embed.data.examples import Example, collate
+from flax_embed.data.tokenized import TokenizedText
+from flax_embed.text.tokenizers.tokenizer import BERT_SPECIAL_TOKENS, wordpiece_backend
 
 ROOT = Path(__file__).parent.parent
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -81,7 +81,7 @@ def batch_of(rows, length):
         ]
         for row in rows
     ]
-    return fill_rows(examples, length, length, pad_id=0)
+    return collate(examples, length, length, pad_id=0)
 
 
 def flags(settings):

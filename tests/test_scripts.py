@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import flax_embed as fe
-from flax_embed.hardware import Hardware
+from flax_embed._base.hardware import Hardware
 from support import ROOT, output_of
 
 

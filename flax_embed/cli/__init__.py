@@ -8,8 +8,14 @@ import sys
 
 import typer
 
-from flax_embed.cli import adapting, diagnosing, flags, training, using
-from flax_embed.errors import InputError
+from flax_embed._base.errors import InputError
+from flax_embed.cli import (
+    diagnostic_commands,
+    flags,
+    model_commands,
+    training_commands,
+    vocabulary_commands,
+)
 
 app = typer.Typer(
     help="Train, adapt and use encoders in JAX. MODEL is a folder or a Hugging Face name.",
@@ -19,20 +25,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    training.demo,
-    training.train,
-    adapting.adapt,
-    adapting.tokenizer,
-    training.finetune,
-    using.evaluate,
-    using.fill,
-    using.encode,
-    using.predict,
-    diagnosing.doctor,
-    diagnosing.inspect,
-    using.vectors,
+    training_commands.demo,
+    training_commands.train,
+    vocabulary_commands.adapt,
+    vocabulary_commands.tokenizer,
+    training_commands.finetune,
+    model_commands.evaluate,
+    model_commands.fill,
+    model_commands.encode,
+    model_commands.predict,
+    diagnostic_commands.doctor,
+    diagnostic_commands.inspect,
+    model_commands.vectors,
 ):
-    app.command()(flags.refusing_urls(command))
+    app.command()(flags.checked(command))
 
 
 def main() -> None:

@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
+from typer.models import OptionInfo
 
-from flax_embed import options
+from flax_embed._base import options
+from flax_embed._base.errors import InputError
+from flax_embed._base.storage import local_path
 from flax_embed.jobs.settings import RunSettings, value_type
-from flax_embed.storage import local_path
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -34,17 +37,43 @@ Revision = Annotated[str | None, Option(help="Branch, tag or commit of a Hugging
 Precision = Annotated[options.Precision | None, Option(help="Of matrix products.")]
 
 
-def refusing_urls(command: Callable[..., None]) -> Callable[..., None]:
-    """Checks a command's paths before it downloads, loads or writes anything."""
+def _flag_name(keyword: str) -> str:
+    return "--from" if keyword == "from_model" else "--" + keyword.replace("_", "-")
+
+
+def with_flags(message: str, keywords: Container[str]) -> str:
+    """Spells the Python keywords in a message as the flags that stand for them.
+
+    >>> with_flags("Pass `task='tagging'` or `label_column`, not `ids`.", {"task", "label_column"})
+    'Pass `--task tagging` or `--label-column`, not `ids`.'
+    """
+
+    def respell(match: re.Match[str]) -> str:
+        keyword, value = match.groups()
+        if keyword not in keywords:
+            return match[0]
+        return f"`{_flag_name(keyword)}`" if value is None else f"`{_flag_name(keyword)} {value}`"
+
+    return re.sub(r"`(\w+)(?:='?([^`]*?)'?)?`", respell, message)
+
+
+def checked(command: Callable[..., None]) -> Callable[..., None]:
+    """Refuses a URL for a path before any work is done, and has errors speak of flags."""
+    parameters = inspect.signature(command).parameters.values()
+    flagged = {p.name for p in parameters if isinstance(p.annotation.__metadata__[0], OptionInfo)}
 
     @functools.wraps(command)
-    def checked(**arguments: Any) -> None:
-        for value in arguments.values():
-            if isinstance(value, Path):
-                local_path(value)
-        command(**arguments)
+    def run(**arguments: Any) -> None:
+        try:
+            for value in arguments.values():
+                if isinstance(value, Path):
+                    local_path(value)
+            command(**arguments)
+        except InputError as error:
+            error.args = (with_flags(str(error), flagged),)
+            raise
 
-    return checked
+    return run
 
 
 def with_settings(settings: type[RunSettings]) -> Callable[[Command], Command]:

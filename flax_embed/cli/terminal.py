@@ -40,7 +40,7 @@ def start(*, computes: bool = True) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if computes:
-        from flax_embed.hardware import tune_process
+        from flax_embed._base.hardware import tune_process
 
         tune_process()
 

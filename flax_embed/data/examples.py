@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from flax_embed._base.errors import InputError
 from flax_embed.data.batch import Batch, Rows
-from flax_embed.errors import InputError
-from flax_embed.text.tokenizer import Tokenizer
+from flax_embed.text.tokenizers.tokenizer import Tokenizer
 
 _FIRST = np.broadcast_to(0, 1)  # Read-only, and shared by all examples.
 
@@ -95,7 +95,7 @@ def token_examples(
     return examples
 
 
-def assign_rows(examples: Sequence[Example], length: int, slots: int) -> list[list[int]]:
+def pack_examples(examples: Sequence[Example], length: int, slots: int) -> list[list[int]]:
     """Groups examples into rows of `length` tokens and `slots` targets: best fit, longest first."""
     rows: list[list[int]] = []
     spare: list[
@@ -115,7 +115,7 @@ def assign_rows(examples: Sequence[Example], length: int, slots: int) -> list[li
     return rows
 
 
-def fill_rows(rows: Sequence[Sequence[Example]], length: int, slots: int, *, pad_id: int) -> Batch:
+def collate(rows: Sequence[Sequence[Example]], length: int, slots: int, *, pad_id: int) -> Batch:
     """Lays examples out in a batch. Within a row, their targets follow each other from slot 0."""
     packed = Rows(*np.zeros((4, len(rows), length), np.int32))
     packed.ids[:] = pad_id

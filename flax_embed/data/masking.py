@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from flax_embed._base.errors import InputError
 from flax_embed.data.batch import Batch, Rows
-from flax_embed.data.cache import TokenizedText
 from flax_embed.data.examples import Example, token_examples, windows
 from flax_embed.data.packing import PackedText
-from flax_embed.data.randomness import random_bits, shuffled_rows, uniform
-from flax_embed.errors import InputError
-from flax_embed.text.tokenizer import Tokenizer
+from flax_embed.data.randomness import random_bits, shuffled_indices, uniform
+from flax_embed.data.tokenized import TokenizedText
+from flax_embed.text.tokenizers.tokenizer import Tokenizer
 
 EVALUATION_RATE = 0.15
 _SHIFT, _MASK, _EVALUATION = range(1, 4)  # Keep the uses of one seed apart.
@@ -75,7 +75,9 @@ def training_batch(
 
     Each epoch has its own order, row boundaries and masks.
     """
-    serials, epochs, numbers = (x[share] for x in shuffled_rows(len(text), step, batch_size, seed))
+    serials, epochs, numbers = (
+        x[share] for x in shuffled_indices(len(text), step, batch_size, seed)
+    )
     shifts = (random_bits(seed, _SHIFT, epochs) % text.length).astype(np.int64)
     rows, words = text.rows(numbers, shifts)
     return mask(rows, words, random_bits(seed, _MASK, serials), text.tokenizer, rate=rate)

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from flax_embed._base.errors import InputError
 from flax_embed.data.batch import Rows
-from flax_embed.data.cache import TokenizedText
-from flax_embed.errors import InputError
-from flax_embed.text.tokenizer import Tokenizer
+from flax_embed.data.tokenized import TokenizedText
+from flax_embed.text.tokenizers.tokenizer import Tokenizer
 
 
 class PackedText:

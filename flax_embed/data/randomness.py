@@ -44,7 +44,7 @@ def permute(indices: np.ndarray, size: int, *key: ArrayLike) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def shuffled_rows(size: int, step: int, batch_size: int, seed: int) -> tuple[np.ndarray, ...]:
+def shuffled_indices(size: int, step: int, batch_size: int, seed: int) -> tuple[np.ndarray, ...]:
     """Returns, for each row of a step's batch: its serial number in the run, its epoch, and which
     of the `size` rows it is."""
     serials = step * batch_size + np.arange(batch_size)

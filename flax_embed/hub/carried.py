@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Self
 
+from flax_embed.encoder.config import EncoderConfig, Family, Task
 from flax_embed.hub.weights import Tensors
-from flax_embed.model.config import EncoderConfig, Family, Task
 from flax_embed.text.folder_settings import Settings
 
 

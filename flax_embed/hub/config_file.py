@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from flax_embed.errors import InputError, check_positive
+from flax_embed._base.errors import InputError, check_positive
+from flax_embed.encoder.config import EncoderConfig, Task
 from flax_embed.hub.families import FAMILIES
 from flax_embed.hub.sentence import IDENTITY
-from flax_embed.model.config import EncoderConfig, Task
 from flax_embed.text.folder_settings import Settings, checked, fits
 
 OWN_TYPE = "flax_embed"

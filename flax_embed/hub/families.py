@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 
-from flax_embed.model.config import EncoderConfig, Family, Task
+from flax_embed.encoder.config import EncoderConfig, Family, Task
 
 
 @dataclasses.dataclass(frozen=True)

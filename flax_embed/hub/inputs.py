@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, Self
 
-from flax_embed.errors import InputError, check_choice
-from flax_embed.options import LongText
+from flax_embed._base.errors import InputError, check_choice
+from flax_embed._base.options import LongText
 
 
 @dataclasses.dataclass(frozen=True)

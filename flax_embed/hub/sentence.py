@@ -6,12 +6,12 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from flax_embed.errors import InputError
-from flax_embed.options import Pooling
-from flax_embed.storage import write_json
-from flax_embed.text.files import read_json
+from flax_embed._base.downloads import Source
+from flax_embed._base.errors import InputError
+from flax_embed._base.files import read_json
+from flax_embed._base.options import Pooling
+from flax_embed._base.storage import write_json
 from flax_embed.text.folder_settings import Settings, checked, kept, read_settings
-from flax_embed.text.sources import Source
 
 IDENTITY = "torch.nn.modules.linear.Identity"
 

@@ -13,14 +13,14 @@ import safetensors
 import safetensors.numpy
 from flax import nnx
 
-from flax_embed.errors import InputError
+from flax_embed._base.downloads import Source
+from flax_embed._base.errors import InputError
+from flax_embed._base.files import check_file
+from flax_embed._base.trees import named_leaves
+from flax_embed.encoder.config import EncoderConfig
+from flax_embed.encoder.encoder import Encoder, abstract_encoder, encoder_from_weights
 from flax_embed.hub.families import FAMILIES, plain_name, tensor_names
-from flax_embed.model.config import EncoderConfig
-from flax_embed.model.encoder import Encoder, abstract_encoder, encoder_from_weights
-from flax_embed.text.files import check_file
 from flax_embed.text.folder_settings import read_settings
-from flax_embed.text.sources import Source
-from flax_embed.trees import named_leaves
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from flax_embed._base.errors import InputError
 from flax_embed.data.examples import Example, token_examples, windows
 from flax_embed.data.masking import EVALUATION_RATE
 from flax_embed.data.randomness import uniform
-from flax_embed.errors import InputError
 from flax_embed.inference import engine
 from flax_embed.inference.model import Model
 from flax_embed.inference.scoring import loss_and_hit

@@ -12,10 +12,10 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from flax_embed._base.hardware import compiler_options, device_memory
 from flax_embed.data.batch import Batch
-from flax_embed.data.examples import Example, assign_rows, fill_rows
-from flax_embed.hardware import compiler_options, device_memory
-from flax_embed.model.encoder import Encoder
+from flax_embed.data.examples import Example, collate, pack_examples
+from flax_embed.encoder.encoder import Encoder
 
 Reading = Callable[[Encoder, Batch], Array]
 """What to compute at each target: an array whose first axes are rows and targets."""
@@ -104,7 +104,7 @@ def _batches(encoder: Encoder, examples: Sequence[Example], share: float) -> Ite
         group = [examples[index] for index in waiting]
         length = max(_power_of_two(max(len(example.ids) for example in group)), shortest)
         slots = max(int(share * length), _power_of_two(max(len(e.targets) for e in group)))
-        rows = [[waiting[i] for i in row] for row in assign_rows(group, length, slots)]
+        rows = [[waiting[i] for i in row] for row in pack_examples(group, length, slots)]
         if length > shortest:  # A row's first example is its longest.
             rows = [row for row in rows if len(examples[row[0]].ids) > length // 2]
         waiting = sorted(set(waiting).difference(*rows))
@@ -141,7 +141,7 @@ def run(
 
     for rows, length, slots, shared in _batches(encoder, examples, share):
         members = [[examples[index] for index in row] for row in rows]
-        batch = fill_rows(members, length, slots, pad_id=encoder.config.padding_id)
+        batch = collate(members, length, slots, pad_id=encoder.config.padding_id)
         read = _reader(reading, mesh if shared else None)
         in_flight.append((rows, read(graphdef, replicated() if shared else state, batch)))
         if len(in_flight) > 2:  # The host packs while the device works.

@@ -8,20 +8,20 @@ import numpy as np
 from jaxtyping import Array
 
 from flax_embed import tables
+from flax_embed._base.errors import InputError, check_choice
+from flax_embed._base.options import NewRows
 from flax_embed.data.batch import Batch
 from flax_embed.data.examples import Example
-from flax_embed.errors import InputError, check_choice
+from flax_embed.encoder import surgery
+from flax_embed.encoder.encoder import Encoder
 from flax_embed.inference import engine
-from flax_embed.model import surgery
-from flax_embed.model.encoder import Encoder
-from flax_embed.options import NewRows
-from flax_embed.text.extending import forced_splits, in_running_text, is_unspaced
-from flax_embed.text.tokenizer import Tokenizer
+from flax_embed.text.tokenizers.extending import forced_splits, in_running_text, is_unspaced
+from flax_embed.text.tokenizers.tokenizer import Tokenizer
 
 _MATCHING_ROUNDS = 10
 
 
-def with_new_rows(
+def with_new_embeddings(
     encoder: Encoder,
     tokenizer: Tokenizer,
     words: Mapping[int, str],

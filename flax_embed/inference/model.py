@@ -7,25 +7,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flax_embed._base.errors import InputError, check_choice
+from flax_embed._base.hardware import fastest_precision
+from flax_embed._base.options import Lengthening, LongText, NewRows, Pooling, Precision
+from flax_embed._base.storage import PathLike
 from flax_embed.data.examples import text_example
-from flax_embed.errors import InputError, check_choice
-from flax_embed.hardware import fastest_precision
+from flax_embed.encoder.config import EncoderConfig
+from flax_embed.encoder.encoder import Encoder
+from flax_embed.encoder.surgery import with_length
 from flax_embed.hub.carried import Carried
-from flax_embed.hub.folder import Stored, read_folder, write_folder
 from flax_embed.hub.inputs import InputRules
+from flax_embed.hub.model_folder import Stored, read_folder, write_folder
 from flax_embed.hub.sentence import CrossEncoderRules, SentenceRules
 from flax_embed.inference import engine, predictions
-from flax_embed.inference.growing import with_new_rows
+from flax_embed.inference.growing import with_new_embeddings
 from flax_embed.inference.texts import Reader
-from flax_embed.model.config import EncoderConfig
-from flax_embed.model.encoder import Encoder
-from flax_embed.model.surgery import with_length
-from flax_embed.options import Lengthening, LongText, NewRows, Pooling, Precision
-from flax_embed.storage import PathLike
 from flax_embed.text.columns import Columns
-from flax_embed.text.extending import add_words, term_forms
 from flax_embed.text.labelled import Text
-from flax_embed.text.tokenizer import Tokenizer
+from flax_embed.text.tokenizers.extending import add_words, term_forms
+from flax_embed.text.tokenizers.tokenizer import Tokenizer
 
 
 class TokenVectors(NamedTuple):
@@ -127,9 +127,9 @@ class Model:
             raise InputError("`terms` is one string. Pass a list of terms.")
         named = terms if isinstance(terms, Mapping) else dict.fromkeys(terms, ())
         forms = {form: named[term] for term in named for form in term_forms(self.tokenizer, term)}
-        return self.add_spellings(forms, forms, start=start)
+        return self.add_exact_tokens(forms, forms, start=start)
 
-    def add_spellings(
+    def add_exact_tokens(
         self,
         spellings: Iterable[str],
         neighbours: Mapping[str, Sequence[str]] | None = None,
@@ -141,7 +141,7 @@ class Model:
         named = {form: names for form, names in (neighbours or {}).items() if names}
         reached = zip(tokenizer.encode(list(named)), named.values(), strict=True)
         by_id = {ids[0]: names for ids, names in reached if ids[0] in words}
-        self.encoder = with_new_rows(self.encoder, self.tokenizer, words, by_id, start)
+        self.encoder = with_new_embeddings(self.encoder, self.tokenizer, words, by_id, start)
         self.tokenizer = tokenizer
         return sorted(words)
 
@@ -315,7 +315,7 @@ def load(
         if extend is None:
             raise InputError(
                 f"`max_length={max_length}` is past the model's {model.config.max_length}. "
-                "Leave it unset to read long texts in windows, or stretch with `--extend`."
+                "Leave it unset to read long texts in windows, or stretch with `extend`."
             )
         model.encoder = with_length(model.encoder, max_length, extend)
         model.inputs = dataclasses.replace(model.inputs, max_length=None)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from flax_embed.errors import InputError, check_positive
+from flax_embed._base.errors import InputError, check_positive
+from flax_embed._base.files import well_formed
+from flax_embed.encoder.config import EncoderConfig
+from flax_embed.encoder.encoder import Encoder
 from flax_embed.inference import engine
 from flax_embed.inference.texts import Reader
-from flax_embed.model.config import EncoderConfig
-from flax_embed.model.encoder import Encoder
 from flax_embed.text.entities import Scheme, Span
-from flax_embed.text.files import well_formed
 from flax_embed.text.labelled import Text
 
 GAP = "[MASK]"

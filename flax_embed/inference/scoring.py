@@ -9,13 +9,13 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
+from flax_embed._base.errors import InputError
+from flax_embed._base.streams import chunked, prefetched
 from flax_embed.data.batch import Batch
 from flax_embed.data.examples import Example
 from flax_embed.data.masking import unigram_log_probabilities
-from flax_embed.errors import InputError
+from flax_embed.encoder.encoder import Encoder
 from flax_embed.inference import engine
-from flax_embed.model.encoder import Encoder
-from flax_embed.streams import chunked, prefetched
 
 _BANDS = {"1-100": slice(0, 100), "101-1000": slice(100, 1000), "1001+": slice(1000, None)}
 

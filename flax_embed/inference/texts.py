@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flax_embed._base.errors import InputError, check_choice
+from flax_embed._base.files import well_formed
+from flax_embed._base.options import LongText
+from flax_embed._base.streams import chunked, prefetched
 from flax_embed.data.examples import (
     Example,
     Window,
@@ -16,18 +20,14 @@ from flax_embed.data.examples import (
     token_examples,
     windows,
 )
-from flax_embed.errors import InputError, check_choice
+from flax_embed.encoder.encoder import Encoder
 from flax_embed.inference import engine
-from flax_embed.model.encoder import Encoder
-from flax_embed.options import LongText
-from flax_embed.streams import chunked, prefetched
 from flax_embed.text.columns import Columns
 from flax_embed.text.corpus import split_passages
 from flax_embed.text.entities import Span
-from flax_embed.text.files import well_formed
 from flax_embed.text.labelled import Text, Texts
-from flax_embed.text.tables import is_frame
-from flax_embed.text.tokenizer import Tokenizer
+from flax_embed.text.tabular import is_frame
+from flax_embed.text.tokenizers.tokenizer import Tokenizer
 from flax_embed.text.words import tagged_words
 
 logger = logging.getLogger(__name__)

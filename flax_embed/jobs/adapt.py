@@ -13,32 +13,32 @@ import optax
 from jaxtyping import Array, PyTree
 
 from flax_embed import optim
-from flax_embed.compute import Compute
-from flax_embed.data.cache import TokenizedText, tokenize
+from flax_embed._base.compute import Compute
+from flax_embed._base.errors import InputError
+from flax_embed._base.hardware import Hardware
+from flax_embed._base.storage import PathLike
+from flax_embed._base.trees import map_named
 from flax_embed.data.masking import evaluation_examples, unigram_log_probabilities
-from flax_embed.errors import InputError
-from flax_embed.hardware import Hardware
+from flax_embed.data.tokenized import TokenizedText, tokenize
+from flax_embed.encoder import surgery
 from flax_embed.inference.comparing import fair_losses
 from flax_embed.inference.growing import with_matched_bias
 from flax_embed.inference.model import Model, load
 from flax_embed.jobs import masked_lm, starting
 from flax_embed.jobs.fitting import start_devices
+from flax_embed.jobs.learn_tokenizer import measure
 from flax_embed.jobs.resuming import publish
 from flax_embed.jobs.run_data import RunData
 from flax_embed.jobs.run_folder import RunFolder, claim
 from flax_embed.jobs.running import Course, make_optimizer, run
 from flax_embed.jobs.settings import AdaptSettings
-from flax_embed.jobs.tokenizer import measure
-from flax_embed.model import surgery
-from flax_embed.storage import PathLike
-from flax_embed.text.cleaning import with_cleaning
 from flax_embed.text.corpus import Corpus, Paths
-from flax_embed.text.discovery import best_words, unknown_characters
-from flax_embed.text.extending import read_terms
-from flax_embed.text.tokenizer import Tokenizer
-from flax_embed.text.wordpiece import sample_passages
+from flax_embed.text.tokenizers.cleaning import with_cleaning
+from flax_embed.text.tokenizers.discovery import best_words, unknown_characters
+from flax_embed.text.tokenizers.extending import read_terms
+from flax_embed.text.tokenizers.tokenizer import Tokenizer
+from flax_embed.text.tokenizers.wordpiece import sample_passages
 from flax_embed.training.loop import Outcome, Progress
-from flax_embed.trees import map_named
 
 logger = logging.getLogger(__name__)
 
@@ -134,9 +134,9 @@ def _grow_vocabulary(
     model.add_tokens(terms, start=settings.new_rows)
     size = model.tokenizer.size
     unknown = unknown_characters(model.tokenizer, sample, settings.min_frequency)
-    model.add_spellings(unknown[: settings.new_tokens], start=settings.new_rows)
+    model.add_exact_tokens(unknown[: settings.new_tokens], start=settings.new_rows)
     room = settings.new_tokens - (model.tokenizer.size - size)
-    model.add_spellings(
+    model.add_exact_tokens(
         best_words(model.tokenizer, sample, room, settings.min_frequency), start=settings.new_rows
     )
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flax_embed.model.config import SIZES, EncoderConfig
+from flax_embed.encoder.config import SIZES, EncoderConfig
 
 BUDGETS = ("steps", "minutes", "epochs")
 

@@ -4,14 +4,14 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from flax_embed.data.cache import tokenize
+from flax_embed._base.options import Documents, LongText
+from flax_embed._base.storage import PathLike
 from flax_embed.data.masking import evaluation_examples
+from flax_embed.data.tokenized import tokenize
 from flax_embed.inference.model import Model, load
 from flax_embed.inference.scoring import score_tokens
 from flax_embed.jobs.scores import score
 from flax_embed.jobs.supervised import described
-from flax_embed.options import Documents, LongText
-from flax_embed.storage import PathLike
 from flax_embed.text.columns import Columns
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.labelled import read_labelled

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from flax_embed.errors import InputError
+from flax_embed._base.errors import InputError
+from flax_embed._base.options import LongText, Pooling
+from flax_embed._base.overwriting import check_replaceable, holds_npy_vectors
+from flax_embed._base.storage import local_path, replacing
 from flax_embed.inference.model import Model
-from flax_embed.options import LongText, Pooling
-from flax_embed.storage import local_path, replacing
 from flax_embed.text.columns import Columns
 from flax_embed.text.labelled import Texts
-from flax_embed.text.overwriting import check_replaceable, holds_npy_vectors
-from flax_embed.text.vectors import write_word_vectors
+from flax_embed.text.word_vectors import write_word_vectors
 
 
 def encode_file(

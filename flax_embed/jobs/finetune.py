@@ -11,12 +11,17 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from flax_embed._base.errors import InputError
+from flax_embed._base.hardware import Hardware
+from flax_embed._base.options import LabelledTask
+from flax_embed._base.storage import PathLike
 from flax_embed.data.batch import Batch
-from flax_embed.data.examples import Example, assign_rows, fill_rows
-from flax_embed.data.randomness import random_bits, shuffled_rows
+from flax_embed.data.examples import Example, collate, pack_examples
+from flax_embed.data.randomness import random_bits, shuffled_indices
 from flax_embed.data.splits import random_tenth, stratified_tenth
-from flax_embed.errors import InputError
-from flax_embed.hardware import Hardware
+from flax_embed.encoder import surgery
+from flax_embed.encoder.attention.fused import LENGTH_UNIT
+from flax_embed.encoder.encoder import Encoder
 from flax_embed.hub.inputs import InputRules
 from flax_embed.inference.model import Model, load
 from flax_embed.jobs import starting, supervised, tagging
@@ -26,15 +31,10 @@ from flax_embed.jobs.running import Course, gentle_optimizer, run
 from flax_embed.jobs.scores import MAIN_METRIC, score
 from flax_embed.jobs.settings import FinetuneSettings
 from flax_embed.jobs.supervised import LabelScale
-from flax_embed.model import surgery
-from flax_embed.model.encoder import Encoder
-from flax_embed.model.fused import LENGTH_UNIT
-from flax_embed.options import LabelledTask
-from flax_embed.storage import PathLike
 from flax_embed.text.columns import Columns
 from flax_embed.text.entities import Scheme
 from flax_embed.text.labelled import Labelled, LabelledTexts, TaggedSentences, read_labelled
-from flax_embed.text.retiring import without_tokens
+from flax_embed.text.tokenizers.retiring import without_tokens
 from flax_embed.training.loop import Progress
 
 logger = logging.getLogger(__name__)
@@ -150,7 +150,7 @@ def _hold_out(
     folder: RunFolder[Any], data: Labelled, task: LabelledTask
 ) -> tuple[Labelled, Labelled]:
     if len(data) < 2:
-        raise InputError(f"{data.path} has one example: too few to hold any out. Pass `--valid`.")
+        raise InputError(f"{data.path} has one example: too few to hold any out. Pass `valid`.")
 
     def choose() -> np.ndarray:
         if isinstance(data, TaggedSentences) or _began_in_format_2(folder):
@@ -230,7 +230,7 @@ def _course(
     examples = [examples[i] for i in np.argsort(random_bits(np.arange(len(examples))))]
     unit = LENGTH_UNIT if settings.attention in ("cudnn", "splash") else 16
     length = max(math.ceil(max(len(example.ids) for example in examples) / unit) * unit, 64)
-    rows = [[examples[i] for i in row] for row in assign_rows(examples, length, length)]
+    rows = [[examples[i] for i in row] for row in pack_examples(examples, length, length)]
     slots = max(sum(len(example.targets) for example in row) for row in rows)
     logger.info(
         "Packed %s examples into %s sequences of %d tokens",
@@ -248,14 +248,14 @@ def _course(
     if settings.epochs is not None:
         settings = settings.decide(steps=math.ceil(settings.epochs * per_epoch))
 
-    narrow = surgery.NarrowTable(
+    narrow = surgery.UsedEmbeddings(
         model.encoder, np.unique(np.concatenate([e.ids for e in examples]))
     )
     pad_id, model.encoder = model.config.padding_id, narrow.encoder
 
     def batch(step: int, share: slice) -> Batch:
-        numbers = shuffled_rows(len(rows), step, settings.batch_size, settings.seed)[2][share]
-        filled = fill_rows([rows[n] for n in numbers], length, slots, pad_id=pad_id)
+        numbers = shuffled_indices(len(rows), step, settings.batch_size, settings.seed)[2][share]
+        filled = collate([rows[n] for n in numbers], length, slots, pad_id=pad_id)
         return filled._replace(rows=filled.rows._replace(ids=narrow.renumber(filled.rows.ids)))
 
     def finish(encoder: Encoder) -> Encoder:

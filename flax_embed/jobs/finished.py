@@ -4,9 +4,9 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from flax_embed.errors import InputError
+from flax_embed._base.errors import InputError
+from flax_embed._base.storage import RUN_FILE, entries, file_checksum
 from flax_embed.hub import weights
-from flax_embed.storage import RUN_FILE, entries, file_checksum
 from flax_embed.training.checkpoints import FOLDER, has_checkpoints
 from flax_embed.training.metrics import METRICS_FILE, read_metrics
 

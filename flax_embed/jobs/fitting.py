@@ -11,15 +11,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from flax_embed.allocation import host_memory
+from flax_embed._base.allocation import host_memory
+from flax_embed._base.errors import InputError
+from flax_embed._base.hardware import Hardware, device_memory, fastest_precision
+from flax_embed._base.options import Precision
 from flax_embed.data.batch import Batch
-from flax_embed.errors import InputError
-from flax_embed.hardware import Hardware, device_memory, fastest_precision
+from flax_embed.encoder import surgery
+from flax_embed.encoder.config import EncoderConfig
+from flax_embed.encoder.encoder import Encoder, abstract_encoder
 from flax_embed.jobs.settings import RunSettings
-from flax_embed.model import surgery
-from flax_embed.model.config import EncoderConfig
-from flax_embed.model.encoder import Encoder, abstract_encoder
-from flax_embed.options import Precision
 from flax_embed.training import hosts
 from flax_embed.training.mesh import check_batch_size, make_mesh
 from flax_embed.training.trainer import Trainer
@@ -73,8 +73,8 @@ def check_model_size(config: EncoderConfig, hardware: Hardware) -> None:
     if needed > hardware.memory:
         raise InputError(
             f"A model of {total:,} parameters needs at least {needed / 1e9:.3g} GB on each device, "
-            f"which has {hardware.memory / 1e9:.3g} GB. Use a smaller `--size`, `--mlp-features` "
-            "or `--vocab-size`."
+            f"which has {hardware.memory / 1e9:.3g} GB. Use a smaller `size`, `mlp_features` "
+            "or `vocab_size`."
         )
 
 
@@ -95,14 +95,14 @@ def check_batch(batch_size: int, steps_per_epoch: float, rows: Callable[[slice],
     if hosts.from_all(needed > host_memory()).any():
         raise InputError(
             f"`batch_size={batch_size}` sequences of {length:,} tokens need {needed / 1e9:.3g} GB "
-            "on each host, which is more than it has. Use a smaller `--batch-size` or "
-            "`--max-length`."
+            "on each host, which is more than it has. Use a smaller `batch_size` or "
+            "`max_length`."
         )
     tokens = np.count_nonzero(first.documents)
     if length > _LONGEST_UNFILLED_SEQUENCE and sequences == 1 and tokens < length / 2:
         raise InputError(
             f"The training data cannot fill half of a sequence of {length:,} tokens, so each step "
-            "would be spent on padding. Use a smaller `--max-length`, or more text."
+            "would be spent on padding. Use a smaller `max_length`, or more text."
         )
 
 
@@ -168,8 +168,8 @@ def fit_memory(
         else:
             raise InputError(
                 f"A step needs {needed} on each device, which has {available / 1e9:.3g} GB to "
-                "give. Use a smaller `--size` or `--max-length`, more devices, or leave `--mesh`, "
-                "`--micro-batches` and `--remat` unset."
+                "give. Use a smaller `size` or `max_length`, more devices, or leave `mesh`, "
+                "`micro_batches` and `remat` unset."
             )
     if chosen.remat or chosen.micro_batches > 1:
         logger.info(

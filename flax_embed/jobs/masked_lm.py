@@ -6,22 +6,22 @@ import math
 from functools import partial
 from typing import Any, TypeVar
 
-from flax_embed.data.cache import TokenizedText, tokenize
+from flax_embed._base.errors import InputError
+from flax_embed._base.hardware import Hardware
+from flax_embed._base.streams import chunked
 from flax_embed.data.masking import evaluation_examples, training_batch
 from flax_embed.data.packing import PackedText
-from flax_embed.errors import InputError
-from flax_embed.hardware import Hardware
+from flax_embed.data.tokenized import TokenizedText, tokenize
+from flax_embed.encoder.config import EncoderConfig
+from flax_embed.encoder.encoder import Encoder
+from flax_embed.encoder.losses import task_loss
 from flax_embed.inference.scoring import score_tokens
 from flax_embed.jobs.fitting import whole_batch
 from flax_embed.jobs.run_data import RunData
 from flax_embed.jobs.running import Course, gentle_optimizer
 from flax_embed.jobs.settings import MaskedLMSettings
-from flax_embed.model.config import EncoderConfig
-from flax_embed.model.encoder import Encoder
-from flax_embed.model.losses import task_loss
-from flax_embed.streams import chunked
 from flax_embed.text.corpus import Corpus
-from flax_embed.text.tokenizer import Tokenizer
+from flax_embed.text.tokenizers.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

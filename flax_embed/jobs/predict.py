@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from flax_embed._base.options import LongText
 from flax_embed.inference.model import Model
 from flax_embed.jobs.supervised import described
-from flax_embed.options import LongText
 from flax_embed.text.columns import Columns
 from flax_embed.text.labelled import Texts
 

@@ -5,13 +5,13 @@ Nothing changes until a checkpoint has loaded. A model is replaced only by that 
 
 from typing import Any
 
-from flax_embed.errors import InputError
-from flax_embed.hub.folder import write_folder
+from flax_embed._base.errors import InputError
+from flax_embed._base.storage import UNFINISHED
+from flax_embed.hub.model_folder import write_folder
 from flax_embed.inference.model import Model
 from flax_embed.jobs.finished import has_model, model_checksum
 from flax_embed.jobs.run_folder import RunFolder
 from flax_embed.jobs.settings import RunSettings
-from flax_embed.storage import UNFINISHED
 from flax_embed.training import hosts
 from flax_embed.training.checkpoints import FOLDER, Checkpoints, Schedule
 from flax_embed.training.loop import Plan

@@ -14,14 +14,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flax_embed.data.cache import TokenizedText
-from flax_embed.errors import InputError
+from flax_embed._base.errors import InputError
+from flax_embed._base.files import check_file
+from flax_embed.data.tokenized import TokenizedText
 from flax_embed.jobs.run_folder import RunFolder
 from flax_embed.jobs.settings import MaskedLMSettings
 from flax_embed.text.columns import Columns
 from flax_embed.text.corpus import Corpus, Paths
-from flax_embed.text.files import check_file
-from flax_embed.text.tables import Table
+from flax_embed.text.tabular import Table
 
 Value = TypeVar("Value")
 

@@ -10,12 +10,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import tomli_w
 
-from flax_embed.errors import InputError
-from flax_embed.jobs.derived import BUDGETS, derived_settings
-from flax_embed.jobs.finished import Finished, has_model, read_finished
-from flax_embed.jobs.settings import RunSettings, read_toml
-from flax_embed.scratch import clear_scratch
-from flax_embed.storage import (
+from flax_embed._base.errors import InputError
+from flax_embed._base.scratch import clear_scratch
+from flax_embed._base.storage import (
     LOCK,
     RUN_FILE,
     PathLike,
@@ -25,6 +22,9 @@ from flax_embed.storage import (
     run_lock,
     write_text,
 )
+from flax_embed.jobs.derived import BUDGETS, derived_settings
+from flax_embed.jobs.finished import Finished, has_model, read_finished
+from flax_embed.jobs.settings import RunSettings, read_toml
 from flax_embed.training import hosts
 from flax_embed.training.checkpoints import FOLDER, has_checkpoints
 

@@ -12,23 +12,23 @@ import optax
 from jax.sharding import Mesh
 
 from flax_embed import optim
-from flax_embed.compute import Compute
+from flax_embed._base.compute import Compute
+from flax_embed._base.hardware import Hardware
 from flax_embed.data.batch import Batch
-from flax_embed.diagnose.findings import worst_first
-from flax_embed.diagnose.watch import Watch
-from flax_embed.hardware import Hardware
+from flax_embed.diagnostics.findings import worst_first
+from flax_embed.diagnostics.subject import Subject
+from flax_embed.diagnostics.watch import Watch
+from flax_embed.encoder.attention.kernels import choose_compute
+from flax_embed.encoder.config import EncoderConfig
+from flax_embed.encoder.encoder import Encoder, abstract_encoder
+from flax_embed.encoder.losses import task_loss
+from flax_embed.encoder.probe import probe
 from flax_embed.inference.model import Model, load
-from flax_embed.jobs.doctor import Patient
 from flax_embed.jobs.fitting import check_batch, choose_mesh, fit_memory
 from flax_embed.jobs.resuming import begin, publish
 from flax_embed.jobs.run_folder import RunFolder
 from flax_embed.jobs.settings import MOST_STEPS, RunSettings
 from flax_embed.jobs.starting import with_head_dropout
-from flax_embed.model.config import EncoderConfig
-from flax_embed.model.encoder import Encoder, abstract_encoder
-from flax_embed.model.kernels import choose_compute
-from flax_embed.model.losses import task_loss
-from flax_embed.model.probe import probe
 from flax_embed.optim.matching import LAYER_MATRICES
 from flax_embed.training import hosts
 from flax_embed.training.loop import Outcome, Plan, Progress, fit, seconds_per_step
@@ -253,11 +253,11 @@ def _keep_tokenizer(model: Model, folder: Path) -> None:
 
 
 def _write_report(model: Model, folder: Path, counts: np.ndarray | None) -> None:
-    patient = dataclasses.replace(
-        Patient.of(model), title=folder.name, records=read_metrics(folder)
+    subject = dataclasses.replace(
+        Subject.of(model), title=folder.name, records=read_metrics(folder)
     )
-    findings = worst_first(patient.examine())
-    patient.write_report(folder / "report.html", findings, counts, map_points=500)
+    findings = worst_first(subject.examine())
+    subject.write_report(folder / "report.html", findings, counts, map_points=500)
 
 
 def _watching(progress: Progress | None) -> Progress:

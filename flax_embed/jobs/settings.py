@@ -11,11 +11,11 @@ import typing
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from flax_embed import options
-from flax_embed.errors import InputError, check_choice, suggestion
+from flax_embed._base import options
+from flax_embed._base.errors import InputError, check_choice, suggestion
+from flax_embed._base.files import read_lines
+from flax_embed._base.storage import PathLike
 from flax_embed.jobs.derived import BUDGETS, asked_settings
-from flax_embed.storage import PathLike
-from flax_embed.text.files import read_lines
 
 MOST_STEPS = 20_000_000
 
@@ -249,12 +249,12 @@ class TrainSettings(MaskedLMSettings):
         ]
         if clash := [name for name in fixed if getattr(self, name) is not None]:
             raise InputError(
-                f"`{clash[0]}` is fixed by the model that `--from` names. Leave one out."
+                f"`{clash[0]}` is fixed by the model that `from_model` names. Leave one out."
             )
         if self.tokenizer and (self.vocab_size or self.cased is not None):
             raise InputError("`vocab_size` and `cased` are fixed by `tokenizer`. Leave one out.")
         if self.extend and not self.from_model:
-            raise InputError("`extend` needs a trained model: add `--from`.")
+            raise InputError("`extend` needs a trained model: add `from_model`.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

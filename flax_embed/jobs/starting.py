@@ -10,20 +10,20 @@ import numpy as np
 from flax import nnx
 
 from flax_embed import init, tables
-from flax_embed.contexts import from_contexts
-from flax_embed.data.cache import TokenizedText
-from flax_embed.errors import InputError
-from flax_embed.hardware import Hardware
+from flax_embed._base.errors import InputError
+from flax_embed._base.hardware import Hardware
+from flax_embed.data.tokenized import TokenizedText
+from flax_embed.encoder import surgery
+from flax_embed.encoder.config import EncoderConfig
+from flax_embed.encoder.contexts import from_contexts
+from flax_embed.encoder.encoder import Encoder
+from flax_embed.encoder.initialisation import start_at_neighbours, start_at_unigram
 from flax_embed.inference.model import Model
 from flax_embed.jobs.fitting import check_model_size, choose_mesh
 from flax_embed.jobs.run_folder import FORMAT, RunFolder
 from flax_embed.jobs.settings import RunSettings, TrainSettings
-from flax_embed.model import surgery
-from flax_embed.model.config import EncoderConfig
-from flax_embed.model.encoder import Encoder
-from flax_embed.model.start import start_at_neighbours, start_at_unigram
-from flax_embed.text.tokenizer import Tokenizer
-from flax_embed.text.vectors import read_word_vectors
+from flax_embed.text.tokenizers.tokenizer import Tokenizer
+from flax_embed.text.word_vectors import read_word_vectors
 from flax_embed.training.mesh import born_sharded
 
 logger = logging.getLogger(__name__)

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from flax_embed._base.errors import InputError
 from flax_embed.data.examples import Example
-from flax_embed.errors import InputError
+from flax_embed.encoder import surgery
+from flax_embed.encoder.config import EncoderConfig
+from flax_embed.encoder.encoder import Encoder
 from flax_embed.inference.texts import Reader
-from flax_embed.model import surgery
-from flax_embed.model.config import EncoderConfig
-from flax_embed.model.encoder import Encoder
 from flax_embed.text.columns import listing
 from flax_embed.text.labelled import Labelled, LabelledTexts
 

@@ -10,9 +10,9 @@ import numpy as np
 from flax_embed.data.examples import Example, token_examples
 from flax_embed.inference.texts import Reader
 from flax_embed.text.entities import Scheme, Span, trimmed
-from flax_embed.text.extending import is_unspaced
 from flax_embed.text.labelled import TaggedSentences
-from flax_embed.text.retiring import without_tokens
+from flax_embed.text.tokenizers.extending import is_unspaced
+from flax_embed.text.tokenizers.retiring import without_tokens
 from flax_embed.text.words import join_words
 
 _CROSSING_SHARE = 0.1  # Of a token's uses. Rarer crossings may be slips in the tags.

@@ -8,10 +8,15 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from flax_embed.data.cache import TokenizedText
+from flax_embed._base.errors import InputError
+from flax_embed._base.files import check_file
+from flax_embed._base.hardware import Hardware
+from flax_embed._base.storage import PathLike
 from flax_embed.data.masking import evaluation_examples
-from flax_embed.errors import InputError
-from flax_embed.hardware import Hardware
+from flax_embed.data.tokenized import TokenizedText
+from flax_embed.encoder import surgery
+from flax_embed.encoder.config import HEAD_FEATURES, SIZES
+from flax_embed.encoder.initialisation import start_at_unigram
 from flax_embed.inference.model import Model, load
 from flax_embed.inference.scoring import score_tokens
 from flax_embed.jobs import masked_lm, starting
@@ -20,15 +25,10 @@ from flax_embed.jobs.run_data import RunData
 from flax_embed.jobs.run_folder import RunFolder, claim
 from flax_embed.jobs.running import Course, rehearse, run
 from flax_embed.jobs.settings import TrainSettings
-from flax_embed.model import surgery
-from flax_embed.model.config import HEAD_FEATURES, SIZES
-from flax_embed.model.start import start_at_unigram
-from flax_embed.storage import PathLike
 from flax_embed.text.corpus import Corpus, Paths
-from flax_embed.text.extending import read_terms, with_terms
-from flax_embed.text.files import check_file
-from flax_embed.text.tokenizer import Tokenizer
-from flax_embed.text.wordpiece import corpus_tokenizer
+from flax_embed.text.tokenizers.extending import read_terms, with_terms
+from flax_embed.text.tokenizers.tokenizer import Tokenizer
+from flax_embed.text.tokenizers.wordpiece import corpus_tokenizer
 from flax_embed.training.loop import Progress
 
 logger = logging.getLogger(__name__)

@@ -10,13 +10,13 @@ import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
-from flax_embed.compute import Compute
-from flax_embed.errors import InputError, check_choice
+from flax_embed._base.compute import Compute
+from flax_embed._base.errors import InputError, check_choice
+from flax_embed._base.options import Optimizer
+from flax_embed._base.trees import map_named, named_leaves, squared_norm
 from flax_embed.optim import schedules
 from flax_embed.optim.matching import LAYER_MATRICES, TOKEN_TABLE, Match, select
 from flax_embed.optim.muon import scale_by_muon
-from flax_embed.options import Optimizer
-from flax_embed.trees import map_named, named_leaves, squared_norm
 
 _ADAM = optax.scale_by_adam(b1=0.9, b2=0.98, eps=1e-8)
 

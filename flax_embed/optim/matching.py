@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from jaxtyping import Array, PyTree
 
-from flax_embed.errors import InputError
-from flax_embed.trees import named_leaves
+from flax_embed._base.errors import InputError
+from flax_embed._base.trees import named_leaves
 
 Match = str | Callable[[str, Array], bool]
 

@@ -13,10 +13,10 @@ import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
-from flax_embed.compute import Compute
-from flax_embed.errors import InputError
-from flax_embed.matmul import matmul, transposed_dot
-from flax_embed.sharding import by_matrices
+from flax_embed._base.compute import Compute
+from flax_embed._base.errors import InputError
+from flax_embed._base.sharding import by_matrices
+from flax_embed.ops.matmul import matmul, transposed_dot
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al. 2024.
 _STEPS = 5

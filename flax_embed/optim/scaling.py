@@ -15,10 +15,10 @@ import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from flax_embed.errors import InputError
+from flax_embed._base.errors import InputError
+from flax_embed._base.trees import map_named, named_leaves
 from flax_embed.optim.matching import LAYER_NUMBER, TOKEN_TABLE, Match, select
 from flax_embed.tables import row_mask
-from flax_embed.trees import map_named, named_leaves
 
 
 def _rescale(

@@ -5,7 +5,7 @@ import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from flax_embed.errors import InputError, check_positive
+from flax_embed._base.errors import InputError, check_positive
 
 
 def warmup_stable_decay(

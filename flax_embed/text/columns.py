@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from flax_embed.errors import InputError
-from flax_embed.text.extending import HAN
+from flax_embed._base.errors import InputError
+from flax_embed.text.tokenizers.extending import HAN
 
 USUAL_NAMES = {
     "text": ("text", "sentence", "sentence1", "text_a", "premise", "review", "content"),
@@ -96,23 +96,23 @@ class Columns:
                 usual = " or ".join(USUAL_NAMES[role][:2])
                 trained = self.trained.get(role, usual)
                 wanted = name or (usual if trained.isdecimal() else trained)  # CoNLL's are numbers.
-                tagging = " For a CoNLL file, pass `--task tagging`."
+                tagging = " For a CoNLL file, pass `task='tagging'`."
                 raise InputError(
                     f"{where} has no column named {wanted}; it has {listing(header)}. "
-                    f"Name the {role} column with `--{FLAGS[role]}-column`."
+                    f"Name the {role} column with `{FLAGS[role]}_column`."
                     + (tagging if role == "text" and "label" in self.named else "")
                 )
         others = [name for name in header if name.strip() and name not in found.values()]
         if self._is_guess("label", found):
             rivals = [name for name in others if fold(name) in USUAL_NAMES["label"]]
-            _refuse(where, "label", found["label"], rivals, "Name it with `--label-column`.")
+            _refuse(where, "label", found["label"], rivals, "Name it with `label_column`.")
         if self._is_guess("text", found) and "pair" not in found:
             # A lesser text, such as a title, matters only where it could be half of a pair.
             may_pair = "pair" in self.named
             least = _PROSE_WORDS if may_pair else max(_words(sample(found["text"])), _PROSE_WORDS)
             rivals = [n for n in others if fold(n) in _TEXT_NAMES or _words(sample(n)) >= least]
-            remedy = ", and a pair's second text with `--pair-column`." if may_pair else "."
-            _refuse(where, "text", found["text"], rivals, f"Name it with `--text-column`{remedy}")
+            remedy = ", and a pair's second text with `pair_column`." if may_pair else "."
+            _refuse(where, "text", found["text"], rivals, f"Name it with `text_column`{remedy}")
         return found
 
     def _is_guess(self, role: str, found: Mapping[str, str]) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from flax_embed.errors import InputError
+from flax_embed._base.errors import InputError
+from flax_embed._base.files import numbered_lines, read_lines
 from flax_embed.text.columns import Columns
 from flax_embed.text.entities import Scheme
-from flax_embed.text.files import numbered_lines, read_lines
 
 logger = logging.getLogger(__name__)
 
@@ -166,7 +166,7 @@ def _word_column(
 def _index(path: Path, role: str, column: str, width: int) -> int:
     if not (column.isdecimal() and 1 <= int(column) <= width):
         raise InputError(
-            f"{path} is a CoNLL file, so `--{role}-column` takes a number from 1 to {width}, "
+            f"{path} is a CoNLL file, so `{role}_column` takes a number from 1 to {width}, "
             f"not {column!r}."
         )
     return int(column) - 1
@@ -199,5 +199,5 @@ def _settle(
     examples = ", ".join(f"{c + 1} ({rows[0][c][:20]})" for c in candidates)
     raise InputError(
         f"{path} has several columns that could be the {wanted}: {examples}. "
-        f"Give the number of one with `--{flag}-column`."
+        f"Give the number of one with `{flag}_column`."
     )

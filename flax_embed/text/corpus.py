@@ -12,13 +12,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from flax_embed.errors import InputError, check_choice
-from flax_embed.options import Documents
-from flax_embed.storage import PathLike
+from flax_embed._base.errors import InputError, check_choice
+from flax_embed._base.files import read_lines, suffix
+from flax_embed._base.options import Documents
+from flax_embed._base.storage import PathLike
 from flax_embed.text.columns import Columns
-from flax_embed.text.files import read_lines, suffix
-from flax_embed.text.folders import find_files
-from flax_embed.text.tables import TABLE_SUFFIXES, Table
+from flax_embed.text.listing import find_files
+from flax_embed.text.tabular import TABLE_SUFFIXES, Table
 
 logger = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ class Corpus:
             if guessed and not all(opens for _, opens in self._lines(path, unit)):
                 raise InputError(
                     f"{path} has blank lines between blocks of several lines, so a document could "
-                    "be either. Pass `--documents line` or `--documents block`."
+                    "be either. Pass `documents='line'` or `documents='block'`."
                 )
 
     def passages(self) -> Iterator[tuple[str, bool]]:
@@ -172,7 +172,7 @@ class Corpus:
         budget = min(characters // 20, 400_000)
         if len(list(itertools.islice(self.passages(), 2))) < 2:
             raise InputError(
-                f"{self.name} is one passage: too little to hold any out. Pass `--valid`."
+                f"{self.name} is one passage: too little to hold any out. Pass `valid`."
             )
         period = max(characters // max(budget, 1), 20)
         bounds = []

@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flax_embed.errors import InputError
+from flax_embed._base.errors import InputError
+from flax_embed._base.files import numbered_lines, suffix
 from flax_embed.text.columns import USUAL_NAMES, Columns, fold
-from flax_embed.text.files import numbered_lines, suffix
 
 _HEADER_WITHIN = 20  # Lines, since a title may stand above the header.
 _LONGEST_HEADER = 1 << 20

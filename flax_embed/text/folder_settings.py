@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
-from flax_embed.errors import InputError
-from flax_embed.text.files import read_json
-from flax_embed.text.sources import Source
+from flax_embed._base.downloads import Source
+from flax_embed._base.errors import InputError
+from flax_embed._base.files import read_json
 
 Settings = dict[str, Any]
 

@@ -9,14 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from flax_embed.errors import InputError
-from flax_embed.options import LabelledTask
+from flax_embed._base.errors import InputError
+from flax_embed._base.files import read_lines, suffix
+from flax_embed._base.options import LabelledTask
 from flax_embed.text import labels
 from flax_embed.text.columns import Columns
 from flax_embed.text.conll import CONLL_SUFFIXES, read_conll
 from flax_embed.text.entities import Scheme, Span
-from flax_embed.text.files import read_lines, suffix
-from flax_embed.text.tables import TABLE_SUFFIXES, TYPED_SUFFIXES, Table
+from flax_embed.text.tabular import TABLE_SUFFIXES, TYPED_SUFFIXES, Table
 from flax_embed.text.words import by_character, join_words
 
 _TOTAL = re.compile(r"(?i)((grand )?total|sum|合计|总计)?:?")

@@ -6,8 +6,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
-from flax_embed.errors import InputError
-from flax_embed.options import LabelledTask
+from flax_embed._base.errors import InputError
+from flax_embed._base.options import LabelledTask
 
 Place = Callable[[int], str]
 """From a label's index to where it stands in its file."""
@@ -41,8 +41,8 @@ def guess_task(labels: Sequence[str], place: Place) -> LabelledTask:
             if len(counts) > max(len(labels) / 2, 20):
                 raise InputError(
                     f"{place(0)} and below: most labels, such as {labels[0][:40]!r}, occur once, "
-                    "so they seem to be no classes. Name their column with `--label-column`, write "
-                    "quantities as plain numbers, or pass `--task classification`."
+                    "so they seem to be no classes. Name their column with `label_column`, write "
+                    "quantities as plain numbers, or pass `task='classification'`."
                 )
             return "classification"
         codes = all(re.fullmatch(r"[+-]?\d+", label) for label in quantities)
@@ -62,7 +62,7 @@ def guess_task(labels: Sequence[str], place: Place) -> LabelledTask:
     raise InputError(
         f"{place(0)} and below: the labels are {len(values):,} whole numbers from "
         f"{min(values):.0f} to {max(values):.0f}, which could be classes or quantities. "
-        "Pass `--task classification` or `--task regression`."
+        "Pass `task='classification'` or `task='regression'`."
     )
 
 
@@ -97,7 +97,7 @@ def _refuse_several(labels: Sequence[str], place: Place) -> None:
             raise InputError(
                 f"{place(labels.index(label))}: {label!r} looks like several labels, and "
                 "multi-label training is not supported. If each cell names one class, pass "
-                "`--task classification`."
+                "`task='classification'`."
             )
 
 
@@ -120,7 +120,7 @@ def numbers(labels: Sequence[str], place: Place) -> list[float]:
         if not _NUMBER.fullmatch(label) or not math.isfinite(float(label.replace(",", "."))):
             raise InputError(
                 f"{place(index)}: the label {label!r} is not a plain number. Correct or delete it; "
-                "or, if the labels are names, pass `--task classification`."
+                "or, if the labels are names, pass `task='classification'`."
             )
     commas = [label for label in labels if "," in label]
     if commas and all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", label) for label in commas):

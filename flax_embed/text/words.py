@@ -12,7 +12,7 @@ import unicodedata
 from collections.abc import Container, Iterable, Sequence
 
 from flax_embed.text.entities import Span, trimmed
-from flax_embed.text.extending import is_unspaced
+from flax_embed.text.tokenizers.extending import is_unspaced
 
 _WIDE = re.compile("[\u3000-\u303f\uff01-\uff65]")  # Punctuation, digits and letters.
 _CLOSES, _OPENS = re.compile(r"[.,;:!?%)\]}]+|['’]s"), re.compile(r"[(\[{]")

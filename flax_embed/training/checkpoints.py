@@ -18,14 +18,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from flax_embed.errors import InputError
-from flax_embed.scratch import remove
-from flax_embed.storage import entries, local_path, move_files, write_text
-from flax_embed.training import checkpoint, hosts
-from flax_embed.training.checkpoint import COMMIT_FILE, DamagedCheckpointError
+from flax_embed._base.errors import InputError
+from flax_embed._base.scratch import remove
+from flax_embed._base.storage import entries, local_path, move_files, write_text
+from flax_embed._base.trees import map_named, named_leaves
+from flax_embed.training import checkpoint_files, hosts
+from flax_embed.training.checkpoint_files import COMMIT_FILE, DamagedCheckpointError
 from flax_embed.training.metrics import METRICS_FILE, Record, as_lines, read_metrics
 from flax_embed.training.step import TrainState
-from flax_embed.trees import map_named, named_leaves
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, schedule: Schedule, earlier: Schedule | None = None) -> None:
         self.folder = local_path(folder).absolute()
-        checkpoint.check_path(self.folder)
+        checkpoint_files.check_path(self.folder)
         self.schedule = schedule
         self._earlier = earlier or schedule
         self._pending: tuple[Future[None], int, Collection[int]] | None = None
@@ -127,7 +127,7 @@ class Checkpoints:
         path = self.folder / (f"{step}-of-{self.schedule.steps}" if taken else str(step))
         hosts.on_leader(partial(self._mark_unfinished, path))
         try:
-            saving = checkpoint.start_saving(
+            saving = checkpoint_files.start_saving(
                 path, named_leaves(state), _history(self.schedule, records)
             )
         except Exception as error:
@@ -186,7 +186,7 @@ class Checkpoints:
 
     def load(self, step: int, like: TrainState) -> TrainState:
         """Returns one of `steps`, laid out as `like`, which need hold only shapes."""
-        arrays = checkpoint.load(self._usable()[step].path, named_leaves(like))
+        arrays = checkpoint_files.load(self._usable()[step].path, named_leaves(like))
         return map_named(lambda name, _: arrays[name], like)
 
     def resume(self, like: TrainState) -> TrainState:
@@ -235,6 +235,6 @@ def _history(schedule: Schedule, records: Sequence[Record]) -> dict[str, str]:
 
 def _save_failure(step: int, error: Exception) -> OSError:
     return OSError(
-        f"Could not save step {step}: {checkpoint.describe(error)}. "
+        f"Could not save step {step}: {checkpoint_files.describe(error)}. "
         "The earlier checkpoints are intact, and the same command goes on from them."
     )

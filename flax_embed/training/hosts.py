@@ -13,8 +13,8 @@ from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 from jaxtyping import PyTree
 
-from flax_embed.allocation import local_gpus
-from flax_embed.errors import InputError
+from flax_embed._base.allocation import local_gpus
+from flax_embed._base.errors import InputError
 
 _MESSAGE_BYTES = 1024
 
@@ -36,7 +36,7 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
         except (ValueError, RuntimeError) as error:
             raise InputError(
                 f"Could not join the other processes: {str(error)[:200]} Outside Cloud TPU and "
-                "Slurm, give `--coordinator`, `--processes` and `--process-id`."
+                "Slurm, give `coordinator`, `processes` and `process_id`."
             ) from None
     if jax.process_count() > 1:
         # Only process 0 writes the compile cache. On a rerun it alone might hit, and the others

@@ -15,12 +15,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from flax_embed._base.errors import InputError
+from flax_embed._base.streams import prefetched
 from flax_embed.data.batch import Batch
-from flax_embed.errors import InputError
 from flax_embed.optim import warmup_stable_decay
-from flax_embed.streams import prefetched
 from flax_embed.training import hosts
-from flax_embed.training.checkpoint import DamagedCheckpointError
+from flax_embed.training.checkpoint_files import DamagedCheckpointError
 from flax_embed.training.checkpoints import FOLDER, Checkpoints, Schedule
 from flax_embed.training.metrics import MetricsLog, Record
 from flax_embed.training.step import StepMetrics
@@ -149,7 +149,7 @@ class _Meter:
             if self.skipped > _SKIPS_ALLOWED:
                 raise InputError(
                     f"By step {step} the gradient was not finite on {self.skipped} steps in a row. "
-                    "The last checkpoint is intact. Try a lower `--learning-rate` in a new folder."
+                    "The last checkpoint is intact. Try a lower `learning_rate` in a new folder."
                 )
         now, count = time.perf_counter(), counts[finite].sum()
         tokens = float(hosts.from_all(float(self.tokens)).sum())

@@ -12,8 +12,8 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import PyTree
 
-from flax_embed.errors import InputError
-from flax_embed.sharding import MESH_AXES, spec, state_layout
+from flax_embed._base.errors import InputError
+from flax_embed._base.sharding import MESH_AXES, spec, state_layout
 from flax_embed.training import hosts
 
 Module = TypeVar("Module", bound=nnx.Module)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from flax_embed.storage import write_text
+from flax_embed._base.storage import write_text
 from flax_embed.training import hosts
 
 Record = dict[str, float]

@@ -10,8 +10,8 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from flax_embed import monitors
+from flax_embed._base.trees import squared_norm
 from flax_embed.optim import mean_gradient
-from flax_embed.trees import squared_norm
 
 Objective = Callable[[Any, Any, nnx.Rngs], tuple[Array, Array]]
 """From a model, a batch and dropout's `rngs` to a loss sum and the count it is summed over."""

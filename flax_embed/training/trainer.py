@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
 from flax_embed import monitors
-from flax_embed.hardware import compiler_options
-from flax_embed.sharding import spec, state_layout
+from flax_embed._base.hardware import compiler_options
+from flax_embed._base.sharding import spec, state_layout
 from flax_embed.training import hosts
 from flax_embed.training.mesh import make_mesh, place_batch, place_weights, with_all_axes
 from flax_embed.training.step import (

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import flax_embed as fe
 from bench.harness import BERT_BASE, COMMAND, OURS, PEERS, Work, compare, process
-from flax_embed.streams import chunked
-from flax_embed.text.files import read_lines
+from flax_embed._base.files import read_lines
+from flax_embed._base.streams import chunked
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from flax_embed._base.files import read_lines
 from flax_embed.text.columns import Columns
 from flax_embed.text.entities import Scheme, entity_f1
-from flax_embed.text.files import read_lines
 from flax_embed.text.labelled import TaggedSentences, read_labelled
 
 BATCH = 32
@@ -67,8 +67,8 @@ def _features(tokenizer: Any, data: Any, names: list[str]) -> list[dict[str, Any
 
 def finetune(name: str, train: str, valid: str, rate: str) -> None:
     """Passes, examples a step and evaluations as ours; padded to the longest in each batch."""
-    from flax_embed.allocator import keep_freed_memory
-    from flax_embed.hardware import fastest_precision
+    from flax_embed._base.allocator import keep_freed_memory
+    from flax_embed._base.hardware import fastest_precision
 
     keep_freed_memory()
     import torch

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 import flax_embed as fe
 from bench.harness import COMMAND, output_of
-from flax_embed.allocator import keep_freed_memory
+from flax_embed._base.allocator import keep_freed_memory
 
 Point = tuple[float, float]
 PEER_FACTOR, PEER_SAVES = 5, 10

@@ -16,13 +16,13 @@ import numpy as np
 
 from bench.harness import OURS, Side, Work, compare
 from flax_embed.data.batch import Batch, Rows
-from flax_embed.data.cache import tokenize
-from flax_embed.data.examples import assign_rows, fill_rows, text_example
+from flax_embed.data.examples import collate, pack_examples, text_example
 from flax_embed.data.masking import mask, training_batch
 from flax_embed.data.packing import PackedText
-from flax_embed.model.config import EncoderConfig
+from flax_embed.data.tokenized import tokenize
+from flax_embed.encoder.config import EncoderConfig
 from flax_embed.text.corpus import Corpus
-from flax_embed.text.wordpiece import corpus_tokenizer
+from flax_embed.text.tokenizers.wordpiece import corpus_tokenizer
 
 MASK_RATE = 0.15
 STEPS = {"tiny": 10, "mini": 4, "small": 3, "base": 1, "large": 1}
@@ -47,7 +47,7 @@ def _ours(
     from flax import nnx
 
     import flax_embed as fe
-    from flax_embed.model.probe import probe
+    from flax_embed.encoder.probe import probe
 
     if tuned:
         fe.tune_process()
@@ -71,7 +71,7 @@ def _ours(
 
 
 def _peer(job: Job, settings: dict[str, Any], *, bfloat16: bool, tuned: bool, padded: bool) -> Work:
-    from flax_embed.allocator import keep_freed_memory
+    from flax_embed._base.allocator import keep_freed_memory
 
     if tuned:
         keep_freed_memory()
@@ -86,7 +86,7 @@ def _peer(job: Job, settings: dict[str, Any], *, bfloat16: bool, tuned: bool, pa
 
 
 def _peers(job: Job, *, padded: bool = False) -> dict[str, Side]:
-    from flax_embed.hardware import fastest_precision
+    from flax_embed._base.hardware import fastest_precision
     from flax_embed.hub.config_file import to_json
 
     bfloat16 = fastest_precision() == "bfloat16"
@@ -164,13 +164,13 @@ def short(args: argparse.Namespace) -> None:
     examples = [examples[i] for i in np.random.default_rng(0).permutation(len(examples))]
 
     def masked(rows: list[list[Any]], length: int) -> Batch:
-        filled = fill_rows(rows, length, length, pad_id=tokenizer.pad_id).rows
+        filled = collate(rows, length, length, pad_id=tokenizer.pad_id).rows
         words = np.broadcast_to(np.arange(length), filled.ids.shape)
         return mask(filled, words, np.arange(len(rows)), tokenizer, rate=MASK_RATE)
 
     height = args.tokens // 128
     pool = examples[: 50 * height]
-    rows = [[pool[i] for i in row] for row in assign_rows(pool, 128, 128)]
+    rows = [[pool[i] for i in row] for row in pack_examples(pool, 128, 128)]
     rows = [rows[i] for i in np.random.default_rng(0).permutation(len(rows))]
     for name, job in _jobs(args, [128]):
         steps = [rows[i * height : (i + 1) * height] for i in range(len(job.batches))]

@@ -14,7 +14,7 @@ from support import QUICK, flags, launch, output_of
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs a command in this process. Returns its status and what it printed."""
-    monkeypatch.setattr("flax_embed.hardware.tune_process", lambda: None)
+    monkeypatch.setattr("flax_embed._base.hardware.tune_process", lambda: None)
     monkeypatch.setattr(logging.getLogger("flax_embed"), "handlers", [])
     monkeypatch.setattr(logging.getLogger("flax_embed"), "propagate", True)
 

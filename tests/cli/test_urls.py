@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import flax_embed as fe
-from flax_embed import cli, storage
+from flax_embed import cli
+from flax_embed._base import storage
 from flax_embed.jobs.export import encode_file, save_vectors
 from support import QUICK, small_encoder
 

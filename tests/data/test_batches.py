@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flax_embed as fe
-from flax_embed.data.examples import Example, assign_rows, windows
+from flax_embed.data.examples import Example, pack_examples, windows
 from flax_embed.data.masking import mask
 from flax_embed.data.randomness import permute
 from support import batch_of, tiny_tokenizer, tokenized
@@ -127,7 +127,7 @@ def test_rows_hold_every_example_within_both_limits(shapes):
     examples = [
         Example(np.zeros(tokens), None, np.zeros(targets), None) for tokens, targets in shapes
     ]
-    rows = assign_rows(examples, 16, 4)
+    rows = pack_examples(examples, 16, 4)
     assert sorted(i for row in rows for i in row) == list(range(len(shapes)))
     assert all((np.sum([shapes[i] for i in row], 0) <= (16, 4)).all() for row in rows)
 

@@ -8,7 +8,7 @@ import safetensors
 import transformers
 
 import flax_embed as fe
-from flax_embed.model import surgery
+from flax_embed.encoder import surgery
 from folders import FAMILIES, edit_config, edit_tensors, random_folder
 from reference import AUTO, ENGLISH, PAIR, assert_matches_transformers
 from support import files_in, small_encoder

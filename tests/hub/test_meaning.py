@@ -12,7 +12,7 @@ from flax import nnx
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import flax_embed as fe
-from flax_embed.model import surgery
+from flax_embed.encoder import surgery
 from folders import KINDS, edit_config, edit_json, edit_tensors, peer_folder, peer_tokenizer
 from reference import AUTO, assert_matches_transformers
 from support import small_encoder

@@ -8,8 +8,8 @@ import pytest
 
 import flax_embed as fe
 from flax_embed.data.examples import text_example
+from flax_embed.encoder.encoder import abstract_encoder
 from flax_embed.inference import engine
-from flax_embed.model.encoder import abstract_encoder
 from support import small_encoder, story
 
 

@@ -87,7 +87,7 @@ def test_misuse_is_named(model, call, message):
 
 def test_a_stretched_table_reads_the_text_at_once(tmp_path, model):
     model.save(tmp_path)
-    with pytest.raises(fe.InputError, match="--extend"):
+    with pytest.raises(fe.InputError, match="`extend"):
         fe.load(tmp_path, max_length=64)
     with pytest.raises(fe.InputError, match="cannot be extrapolated"):
         fe.load(tmp_path, max_length=64, extend="extrapolate")

@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 import flax_embed as fe
-from flax_embed.compute import Compute
+from flax_embed._base.compute import Compute
+from flax_embed.encoder import surgery
 from flax_embed.inference.comparing import fair_losses
 from flax_embed.jobs.adapt import _staged_optimizer
 from flax_embed.jobs.settings import AdaptSettings
-from flax_embed.model import surgery
 from reference import PAIR, assert_matches_transformers
 from support import BERT_TINY, QUICK, files_in, small_encoder, story
 

@@ -7,7 +7,7 @@ import pytest
 
 import flax_embed as fe
 from flax_embed.jobs.export import encode_file, save_vectors
-from flax_embed.text.vectors import write_word_vectors
+from flax_embed.text.word_vectors import write_word_vectors
 from support import files_in, launch, small_encoder
 
 

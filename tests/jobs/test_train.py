@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock
 
 import flax_embed as fe
-from flax_embed.model import surgery
+from flax_embed.encoder import surgery
 from reference import assert_matches_transformers
 from support import BERT_TINY, QUICK, SOUNDS, files_in, story
 
@@ -143,7 +143,7 @@ def test_a_foreign_or_busy_folder_is_refused_untouched(corpus, tmp_path):
         (b"", {}, "holds no text"),
         ("\u200b".encode(), {}, "no visible text"),
         (b"a", {}, "one token"),
-        (b"caf\xe9 au lait", {}, "--encoding"),
+        (b"caf\xe9 au lait", {}, "`encoding`"),
         (b"a b c", {"stepz": 3}, "Did you mean `steps`"),
         (b"a b c", {"size": "huge"}, "size='huge'"),
         (b"a b c", {"minutes": 1}, "not both"),

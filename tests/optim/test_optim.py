@@ -8,8 +8,8 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 from flax_embed import optim
+from flax_embed._base.trees import named_leaves
 from flax_embed.optim import Group
-from flax_embed.trees import named_leaves
 from support import small_encoder
 
 SGD = optax.identity()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flax_embed as fe
-from flax_embed.text import files
+from flax_embed._base import files
 from flax_embed.text.corpus import split_passages
 
 TEXT = "第一行 café\nsecond line\n\nthird\n"
@@ -126,7 +126,7 @@ def test_a_folder_gives_the_tables_that_have_a_text_column(tmp_path, caplog):
 
 def test_a_readme_is_not_taken_for_the_corpus_that_its_table_holds(tmp_path):
     write(tmp_path, {"README.md": "About", "train.csv": "id,abstract\n1,a"})
-    with pytest.raises(fe.InputError, match="--text-column"):
+    with pytest.raises(fe.InputError, match="`text_column"):
         fe.Corpus(tmp_path)
     assert documents(tmp_path, text_column="abstract") == ["About", "a"]
 
@@ -145,7 +145,7 @@ def test_a_readme_is_not_taken_for_the_corpus_that_its_table_holds(tmp_path):
 )
 def test_documents_are_required_only_where_two_readings_differ(tmp_path, name, text, unit, refused):
     (tmp_path / name).write_text(text)
-    with pytest.raises(fe.InputError, match="--documents") if refused else nullcontext():
+    with pytest.raises(fe.InputError, match="`documents") if refused else nullcontext():
         fe.Corpus(tmp_path, documents=unit).require_documents()
 
 
@@ -153,11 +153,11 @@ def test_documents_are_required_only_where_two_readings_differ(tmp_path, name, t
     ("name", "content", "message"),
     [
         ("a.txt", b" \n\n", "holds no text"),
-        ("a.txt", "ok\nok\n中文\n".encode("gbk"), r"a.txt, line 3, .*--encoding"),
+        ("a.txt", "ok\nok\n中文\n".encode("gbk"), r"a.txt, line 3, .*`encoding`"),
         ("a.txt", b"\x7fELF\0\0", "NUL"),
         ("a.txt.gz", gzip.compress(b"text " * 99, mtime=0)[:-9], "not a whole gzip"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2"),
-        ("a.jsonl", b'{"body": "a"}', r"\['body'\].*--text-column"),
+        ("a.jsonl", b'{"body": "a"}', r"\['body'\].*`text_column`"),
     ],
 )
 def test_bad_files_are_named_with_the_cause(tmp_path, name, content, message):

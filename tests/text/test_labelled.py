@@ -99,7 +99,7 @@ def test_one_stray_cell_does_not_turn_scores_into_classes(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "body,label\na,1\n", r"\['body', 'label'\].*--text-column"),
+        ("a.csv", "body,label\na,1\n", r"\['body', 'label'\].*`text_column`"),
         ("a.csv", "text,label\na,1\nb, c,1\n", "line 3: 3 cells under 2"),
         ("a.csv", 'text,label\n"a,1\nb,1\n', "line 2"),
         ("a.csv", "text,label\na,\n", "line 2, needs one label"),
@@ -112,7 +112,7 @@ def test_one_stray_cell_does_not_turn_scores_into_classes(tmp_path):
         ("a.conll", "Paris/B-LOC is/O\n", "line 1, needs one word"),
         ("a.conll", "B-LOC Paris\nO is\n", "could be the word"),
         ("a.conll", "s1 Paris B-LOC\ns1 is O\n", "could be the word"),
-        ("a.txt", "Paris\tB-LOC\nis\tO\n", "--task tagging"),
+        ("a.txt", "Paris\tB-LOC\nis\tO\n", "`task=.tagging.`"),
     ],
 )
 def test_bad_tables_are_named_with_the_cause(tmp_path, name, content, message):
@@ -200,9 +200,9 @@ def test_labels_that_leave_no_doubt_give_the_task(tmp_path, labels, task):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        ([*range(77)] * 9, "77 whole numbers.*--task"),
-        ([*range(100, 900, 7)] * 9, "--task"),
-        (range(100, 900, 40), "--task"),
+        ([*range(77)] * 9, "77 whole numbers.*`task="),
+        ([*range(100, 900, 7)] * 9, "`task="),
+        (range(100, 900, 40), "`task="),
         ([1, 2, 3, "n/a", 4, 5], "line 5: the label 'n/a'"),
         ([0.5, 1.5, "#DIV/0!"], "line 4"),
         (["12.5%", "3%"], "line 2: the label '12.5%'"),

@@ -58,7 +58,7 @@ def test_conll_with_spaces_extra_columns_and_markers(tmp_path):
 
 @pytest.mark.parametrize("content", [CONLL_U, "1 Al B-PER O\n2 x O B-LOC", "Al B-PER NNP\nx O NN"])
 def test_a_tag_column_that_is_unclear_is_asked_for(tmp_path, content):
-    with pytest.raises(fe.InputError, match=r"could be the tag.*--label-column"):
+    with pytest.raises(fe.InputError, match=r"could be the tag.*`label_column"):
         read(tmp_path, "a.conllu", content)
 
 

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import flax_embed as fe
-from flax_embed.training import checkpoint
+from flax_embed.training import checkpoint_files
 from flax_embed.training.checkpoints import Checkpoints, Schedule
 from flax_embed.training.step import TrainState
 from support import files_in
@@ -181,7 +181,7 @@ def test_format_2_s_checkpoints_under_a_bracket_get_their_manifest(tmp_path):
 
 def test_a_save_that_cannot_be_opened_does_not_count(tmp_path, monkeypatch):
     checkpoints = saved(tmp_path, 1, 2)
-    monkeypatch.setattr(checkpoint._LiteralPath, "glob", lambda *_: iter(()))
+    monkeypatch.setattr(checkpoint_files._LiteralPath, "glob", lambda *_: iter(()))
     with pytest.raises(OSError, match="Could not save step 3"):
         saved(tmp_path, 3)
     assert checkpoints.steps() == [1, 2]

@@ -15,7 +15,7 @@ import safetensors.numpy
 import tensorstore
 
 import flax_embed as fe
-from flax_embed import scratch, storage
+from flax_embed._base import scratch, storage
 from flax_embed.hub.sentence import SentenceRules
 from flax_embed.jobs.resuming import publish
 from flax_embed.jobs.run_folder import RunFolder, claim

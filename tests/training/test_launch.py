@@ -8,8 +8,8 @@ import psutil
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from flax_embed import allocation
-from flax_embed.hardware import device_memory
+from flax_embed._base import allocation
+from flax_embed._base.hardware import device_memory
 from flax_embed.training import hosts
 
 EIGHT = "0,1,2,3,4,5,6,7"

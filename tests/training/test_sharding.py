@@ -8,10 +8,10 @@ import pytest
 from flax import nnx
 
 import flax_embed as fe
-from flax_embed.hardware import Hardware
+from flax_embed._base.hardware import Hardware
+from flax_embed._base.trees import named_leaves
 from flax_embed.jobs import fitting
 from flax_embed.jobs.settings import TrainSettings
-from flax_embed.trees import named_leaves
 from support import QUICK, batch_of, small_encoder
 
 VOCABULARY = 1002  # Like 30,522, it does not divide by 4.

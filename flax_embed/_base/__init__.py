@@ -1,0 +1,1 @@
+"""What every layer stands on: errors, files, storage, hardware and sharding."""

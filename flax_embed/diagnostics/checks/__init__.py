@@ -1,0 +1,1 @@
+"""Each check is a generator of findings."""

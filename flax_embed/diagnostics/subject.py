@@ -1,0 +1,107 @@
+"""What the checks examine: an embedding table, and as much of a model round it as there is."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from flax_embed._base.errors import InputError
+from flax_embed.diagnostics.checks.embedding_table import check_table
+from flax_embed.diagnostics.checks.input_layer import check_layer, position_vectors
+from flax_embed.diagnostics.checks.pairing import check_pairing
+from flax_embed.diagnostics.checks.whole_model import check_weights
+from flax_embed.diagnostics.findings import Finding
+from flax_embed.diagnostics.watch import Watch
+from flax_embed.embedding import TransformerEmbedding
+from flax_embed.hub.model_folder import read_unchecked
+from flax_embed.inference.model import Model
+from flax_embed.positions import sinusoidal
+from flax_embed.training.metrics import Record, read_metrics
+
+_CHARTED_LENGTH = 512
+
+
+@dataclasses.dataclass
+class Subject:
+    """What is examined: a table, and as much round it as there is."""
+
+    title: str
+    table: np.ndarray
+    padding_id: int | None = None
+    layer: TransformerEmbedding | None = None
+    model: Model | None = None
+    stored: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """config.json."""
+    records: Sequence[Record] = ()
+
+    @classmethod
+    def of(
+        cls, subject: Any, padding_id: int | None = None, revision: str | None = None
+    ) -> "Subject":
+        """Takes a model's name or folder, a model, an input layer or a table."""
+        if isinstance(subject, str | os.PathLike):
+            stored, settings = read_unchecked(subject, revision)
+            whole, records = cls.of(Model(**stored._asdict())), read_metrics(Path(subject))
+            stated = {**whole.stored, **settings}
+            return dataclasses.replace(whole, title=str(subject), stored=stated, records=records)
+        if isinstance(subject, Model):
+            stated = {"pad_token_id": subject.config.padding_id}
+            inner = cls.of(subject.encoder.embed)
+            return dataclasses.replace(inner, title=repr(subject), model=subject, stored=stated)
+        if isinstance(subject, TransformerEmbedding):
+            return dataclasses.replace(cls.of(subject.embedding, subject.padding_id), layer=subject)
+        table = np.asarray(subject[...] if isinstance(subject, nnx.Variable) else subject)
+        if table.ndim != 2 or not table.size or table.dtype.kind in "OSU":
+            raise InputError(f"Expected a model, a layer or a matrix, got {subject!r:.60}.")
+        title = f"A table of {len(table):,} × {table.shape[1]}"
+        return cls(title, table.astype(np.float32, copy=False), padding_id)
+
+    def name(self, row: int) -> str:
+        """Spells a row as its token, or else as its number."""
+        if self.model is None:
+            return str(row)
+        return self.model.tokenizer.readable(row) or f"row {row}"
+
+    def examine(self) -> Iterator[Finding]:
+        """Runs every check that needs no text."""
+        watch = Watch()
+        for record in self.records:
+            yield from watch.see(record)
+        if self.model is None:
+            yield from check_table(self.table, self.name, self.padding_id)
+        else:
+            tokenizer = self.model.tokenizer
+            yield from check_pairing(self.table, tokenizer, self.stored)
+            yield from check_table(self.table[: tokenizer.size], self.name, self.padding_id)
+            yield from check_weights(self.model)
+        if self.layer is not None:
+            yield from check_layer(self.layer)
+
+    def _positions(self) -> np.ndarray | None:
+        """Returns a vector for each position. RoPE turns a vector as far as sinusoids lie apart."""
+        if self.model is None or (config := self.model.config).positions != "rope":
+            return None if self.layer is None else position_vectors(self.layer, _CHARTED_LENGTH)
+        places = np.arange(min(config.max_length, _CHARTED_LENGTH))
+        width, base = config.features // config.num_heads, config.position_base
+        return np.asarray(sinusoidal(places, width, base=base, scale=config.position_scale))
+
+    def write_report(
+        self, path: Path, findings: Sequence[Finding], counts: np.ndarray | None, **options: int
+    ) -> None:
+        """Writes the page. `counts` are the tokens' in some corpus."""
+        from flax_embed.diagnostics.report.page import Report  # Plotting takes a second to import.
+
+        Report(
+            title=self.title,
+            findings=findings,
+            table=self.table,
+            name=self.name,
+            positions=self._positions(),
+            counts=counts,
+            records=self.records,
+            **options,
+        ).write(path)

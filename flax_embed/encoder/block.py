@@ -1,0 +1,81 @@
+"""One Transformer layer, post-norm as in BERT or pre-norm as in ModernBERT."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from flax_embed import init, ops
+from flax_embed._base.compute import Compute
+from flax_embed.data.batch import Rows
+from flax_embed.encoder.attention.self_attention import Attention, Targets, take_targets
+from flax_embed.encoder.config import Activation, EncoderConfig
+from flax_embed.encoder.projections import Linear, input_projection, project
+from flax_embed.encoder.residual import Normed, add, branch, normalize
+from flax_embed.ops.layers import Dropout, LayerNorm
+
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "gelu": ops.gelu,
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "tanh": jax.nn.tanh,
+}
+
+
+def make_norm(config: EncoderConfig, rngs: nnx.Rngs) -> LayerNorm:
+    """Returns a LayerNorm as the configuration has them."""
+    return LayerNorm(config.features, epsilon=config.epsilon, use_bias=config.norm_bias, rngs=rngs)
+
+
+class EncoderLayer(nnx.Module):
+    """Attention, then an MLP, each added to a float32 residual stream."""
+
+    def __init__(
+        self, config: EncoderConfig, index: int, *, compute: Compute, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.compute = config, compute
+        self.attention = Attention(config, index, compute=compute, rngs=rngs)
+        # The input layer's norm serves the first pre-norm layer.
+        shares_norm = config.modern and index == 0
+        self.attention_norm: Any = nnx.data(None if shares_norm else make_norm(config, rngs))
+        sizes = (config.features, config.mlp_features)
+        options: dict[str, Any] = {"use_bias": config.mlp_bias, "compute": compute, "rngs": rngs}
+        self.up = input_projection(*sizes, **options)
+        self.gate = nnx.data(input_projection(*sizes, **options) if config.modern else None)
+        self.down = Linear(*sizes[::-1], kernel_init=init.DEFAULT, wide=True, **options)
+        self.mlp_norm = make_norm(config, rngs)
+        self.dropout = Dropout(config.dropout)
+
+    def __call__(
+        self,
+        x: Float[Array, "rows length features"],
+        rows: Rows,
+        targets: Targets,
+        rngs: nnx.Rngs | None,
+    ) -> Float[Array, "rows targets features"]:
+        """Returns the output at `targets` only; other columns serve just as keys and values."""
+        compute = self.compute
+
+        def drop(y: Array) -> Array:
+            return self.dropout(y, deterministic=rngs is None, rngs=rngs)
+
+        def activate(y: Array) -> Array:
+            return ACTIVATIONS[self.config.activation](y.astype(jnp.float32))
+
+        if self.gate is None:
+            attended = drop(self.attention(Normed(x), rows, targets, rngs))
+            x = add(attended, take_targets(x, targets), compute)
+            x = normalize(x, self.attention_norm, compute)
+            hidden = activate(self.up(x)).astype(compute.activation_dtype)
+            return normalize(add(drop(self.down(hidden)), x, compute), self.mlp_norm, compute)
+        x, inputs = branch(x, self.attention_norm, compute)
+        x = add(self.attention(inputs, rows, targets, rngs), take_targets(x, targets), compute)
+        x, inputs = branch(x, self.mlp_norm, compute)
+        up, gate = project(inputs, (self.up, self.gate), compute, apart=False)
+        hidden = drop(activate(up) * gate.astype(jnp.float32)).astype(compute.activation_dtype)
+        return add(self.down(hidden), x, compute)

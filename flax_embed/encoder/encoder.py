@@ -1,0 +1,181 @@
+"""The encoder: input layer, Transformer layers and a head."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype
+from jaxtyping import Array, Float
+
+from flax_embed import init
+from flax_embed._base.compute import Compute
+from flax_embed._base.options import Kernel
+from flax_embed._base.sharding import constrain, copies, with_own_copy
+from flax_embed._base.trees import map_named
+from flax_embed.data.batch import Rows
+from flax_embed.embedding import TransformerEmbedding
+from flax_embed.encoder.attention.kernels import choose_compute
+from flax_embed.encoder.attention.self_attention import Attention, Targets, take_targets
+from flax_embed.encoder.block import EncoderLayer, make_norm
+from flax_embed.encoder.config import EncoderConfig
+from flax_embed.encoder.heads import Head, Readout
+from flax_embed.encoder.projections import Linear
+from flax_embed.ops.matmul import matmul
+from flax_embed.ops.sharded_lookup import take_entries
+
+
+class Encoder(nnx.Module):
+    """A Transformer encoder over packed rows.
+
+    Matrix products are taken in `dtype`; parameters, norms, softmax and the residual stream are
+    float32. `dtype` may also be a whole `Compute`; else the kernels are this machine's fastest.
+    It holds no random state: dropout is on in exactly those calls that pass `rngs`.
+    """
+
+    def __init__(
+        self,
+        config: EncoderConfig,
+        *,
+        dtype: Dtype | Compute = jnp.float32,
+        embedding_init: init.Initializer = init.DEFAULT,
+        rngs: nnx.Rngs,
+    ) -> None:
+        compute = dtype if isinstance(dtype, Compute) else choose_compute(config, dtype)
+        self.config, self.compute = config, compute
+        self.embed = TransformerEmbedding(
+            config.vocab_size,
+            config.features,
+            config.max_length,
+            positions=config.positions,
+            position_offset=config.position_offset,
+            position_layout=config.position_layout,
+            position_base=config.position_base,
+            position_scale=config.position_scale,
+            combine=config.combine,
+            segments=config.segments,
+            num_segments=config.num_segments,
+            scale_tokens=config.scale_tokens,
+            norm=config.embedding_norm,
+            epsilon=config.epsilon,
+            dropout_rate=config.embedding_dropout,
+            dropout_order=config.dropout_order,
+            padding_id=config.padding_id,
+            embedding_init=embedding_init,
+            keep_rngs=False,
+            rngs=rngs,
+        )
+        self.layers = nnx.List(
+            EncoderLayer(config, index, compute=compute, rngs=rngs)
+            for index in range(config.num_layers)
+        )
+        self.final_norm = nnx.data(make_norm(config, rngs) if config.modern else None)
+        head = None
+        if config.task != "none":
+            head = Head(config, self.embed.embedding.shape[1], compute=compute, rngs=rngs)
+        self.head = nnx.data(head)
+
+    @property
+    def dtype(self) -> Dtype:
+        """What the operands of matrix products are rounded to."""
+        return self.compute.dtype
+
+    def __call__(
+        self, rows: Rows, targets: Targets = None, *, rngs: nnx.Rngs | None = None
+    ) -> Float[Array, "rows targets features"]:
+        """Returns the hidden states at `targets`, by default at every column.
+
+        Naming targets spares most of the last layer's work on the other columns.
+        """
+        return self._encode(copies(self.embed.tied_table()), rows, targets, rngs)
+
+    def _encode(self, tables: Array, rows: Rows, targets: Targets, rngs: nnx.Rngs | None) -> Array:
+        tokens = with_own_copy(take_entries, tables, constrain(rows.ids, "scored_rows"))
+        x = self.embed(
+            rows.ids,
+            token_vectors=constrain(tokens, "rows"),
+            segments=rows.segments,
+            positions=rows.positions,
+            deterministic=rngs is None,
+            rngs=rngs,
+        )
+        apply = nnx.remat(EncoderLayer.__call__) if self.compute.remat else EncoderLayer.__call__
+        for index, layer in enumerate(self.layers, 1):
+            wanted = targets if index == len(self.layers) else None
+            x = constrain(apply(layer, constrain(x, "rows"), rows, wanted, rngs), "rows")
+        return x if self.final_norm is None else self.final_norm(x)
+
+    def document_means(
+        self, rows: Rows, targets: Targets, *, rngs: nnx.Rngs | None = None
+    ) -> Float[Array, "rows targets features"]:
+        """Returns the mean hidden state of the document in which each target lies."""
+        return _document_means(self(rows, rngs=rngs), rows, targets)
+
+    def readout(
+        self, rows: Rows, targets: Targets = None, *, rngs: nnx.Rngs | None = None
+    ) -> Readout:
+        """Runs the encoder and all of the head but its last product."""
+        if self.head is None:
+            raise ValueError("This encoder has no head.")
+        pooled = (
+            self.config.task in ("classification", "regression") and self.config.pooling == "mean"
+        )
+        tables = copies(self.embed.tied_table())
+        x = self._encode(tables, rows, None if pooled else targets, rngs)
+        return self.head(_document_means(x, rows, targets) if pooled else x, tables, rngs)
+
+    def logits(
+        self, rows: Rows, targets: Targets = None, *, rngs: nnx.Rngs | None = None
+    ) -> Float[Array, "rows targets outputs"]:
+        """Returns the head's float32 outputs: a score for each token or label, or one number."""
+
+        def score(weights: tuple[Array, Array], x: Array) -> Array:
+            table, bias = weights
+            return (
+                matmul(x, table, self.compute, transpose_right=True, wide=True) + bias[None, None]
+            )
+
+        x, table, bias = self.readout(rows, targets, rngs=rngs)
+        return with_own_copy(score, (table, bias), x)
+
+    def in_precision(
+        self, dtype: Dtype, *, attention: Kernel = "auto", remat: bool = False
+    ) -> "Encoder":
+        """Returns an encoder that shares these weights and multiplies in `dtype`.
+
+        `attention` names a kernel; by default it is a fused one wherever that applies. With
+        `remat`, the backward pass computes each layer again in place of keeping its activations.
+        """
+        return self.with_compute(choose_compute(self.config, dtype, attention, remat=remat))
+
+    def with_compute(self, compute: Compute) -> "Encoder":
+        """Returns an encoder that shares these weights and computes as `compute` says."""
+        twin = nnx.merge(*nnx.split(self))
+        twin.set_attributes(Encoder, EncoderLayer, Attention, Linear, compute=compute)
+        return twin
+
+
+def _document_means(x: Array, rows: Rows, targets: Targets) -> Array:
+    members = take_targets(rows.documents, targets)[:, :, None] == rows.documents[:, None, :]
+    shares = members.astype(jnp.float32) / members.sum(-1, jnp.float32, keepdims=True)
+    return jnp.matmul(shares, x, precision=jax.lax.Precision.HIGHEST)
+
+
+def abstract_encoder(config: EncoderConfig, dtype: Dtype | Compute = jnp.float32) -> Encoder:
+    """Returns an encoder whose weights are only shapes."""
+
+    def build() -> Encoder:
+        # Shapes need no fresh keys, and tracing a stream of them would slow every load.
+        key = jax.random.key(0)
+        one_key: Any = SimpleNamespace(params=lambda: key)
+        return Encoder(config, dtype=dtype, rngs=one_key)
+
+    return nnx.eval_shape(build)
+
+
+def encoder_from_weights(like: Encoder, weights: Mapping[str, Array]) -> Encoder:
+    """Returns an encoder built as `like` is, with `weights` (by path) in place of its own."""
+    graphdef, state = nnx.split(like)
+    return nnx.merge(graphdef, map_named(weights.get, state))

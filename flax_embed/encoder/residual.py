@@ -1,0 +1,115 @@
+"""The float32 residual stream and its norms, beside activations that may be 16 bits wide.
+
+There the norms' gradients are written out, with barriers round the arrays to keep in memory.
+Without them XLA splits a gradient into several kernels, or recomputes it from wider arrays.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import optimization_barrier
+from jaxtyping import Array, Float
+
+from flax_embed import ops
+from flax_embed._base.compute import Compute
+from flax_embed.ops.layers import LayerNorm
+
+
+class Normed(NamedTuple):
+    """The input `x * scale + shift` of some projections. None stands for 1 or 0."""
+
+    x: Float[Array, "*batch features"]
+    scale: Float[Array, " features"] | None = None
+    shift: Float[Array, " features"] | None = None
+
+    def applied(self) -> Float[Array, "*batch features"]:
+        """Returns the input itself."""
+        x = self.x.astype(jnp.float32)
+        if self.scale is not None:
+            x *= jnp.broadcast_to(self.scale, x.shape)
+        return x if self.shift is None else x + jnp.broadcast_to(self.shift, x.shape)
+
+
+def branch(
+    stream: Float[Array, "*batch features"], norm: LayerNorm | None, compute: Compute
+) -> tuple[Float[Array, "*batch features"], Normed]:
+    """Returns the residual stream to go on with, and `norm(stream)` for `project`."""
+    if norm is None:
+        return stream, Normed(stream)
+    if not compute.narrow:
+        return stream, Normed(norm(stream))
+    stream, x = (y.reshape(stream.shape) for y in _branch(norm.epsilon, compute, as_matrix(stream)))
+    return stream, Normed(x, *norm.weights())
+
+
+def as_matrix(x: Float[Array, "*batch features"]) -> Float[Array, "tokens features"]:
+    """Returns `x` as a matrix product sees it. Only sums of that shape are fused into one."""
+    return x.reshape(-1, x.shape[-1])
+
+
+def add(product: Float[Array, "*shape"], term: Float[Array, "*shape"], compute: Compute) -> Array:
+    """Returns `product + term`, which on a GPU the matrix product's own kernel computes."""
+    if compute.on_cpu:  # There the reshaping would only slow the sum.
+        return product + term
+    return (as_matrix(product) + as_matrix(term)).reshape(product.shape)
+
+
+def _branch_forward(epsilon: float, compute: Compute, stream: Array) -> tuple[Any, Array]:
+    x = ops.layer_norm(stream, epsilon=epsilon).astype(compute.dtype)
+    return (stream, x), stream
+
+
+def _branch_backward(
+    epsilon: float, compute: Compute, stream: Array, gradients: tuple[Array, Array]
+) -> tuple[Array]:
+    """Takes the norm's statistics again, so that the whole gradient is one kernel."""
+    stream, (passing, branching) = optimization_barrier((stream, gradients))
+    _, pull = jax.vjp(partial(ops.layer_norm, epsilon=epsilon), stream)
+    return (optimization_barrier(passing + pull(branching.astype(jnp.float32))[0]),)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _branch(epsilon: float, compute: Compute, stream: Array) -> tuple[Array, Array]:
+    return _branch_forward(epsilon, compute, stream)[0]
+
+
+_branch.defvjp(_branch_forward, _branch_backward)
+
+
+def normalize(
+    stream: Float[Array, "*batch features"], norm: LayerNorm, compute: Compute
+) -> Float[Array, "*batch features"]:
+    """Returns `norm(stream)`, as the residual stream of a post-norm layer."""
+    if not compute.narrow:
+        return norm(stream)
+    normalized = _normalize(norm.epsilon, compute, as_matrix(stream), *norm.weights())
+    return normalized.reshape(stream.shape)
+
+
+def _normalize_forward(
+    epsilon: float, compute: Compute, stream: Array, scale: Array, shift: Array | None
+) -> tuple[Array, Any]:
+    return ops.layer_norm(stream, scale, shift, epsilon=epsilon), (stream, scale, shift)
+
+
+def _normalize_backward(
+    epsilon: float, compute: Compute, saved: Any, gradient: Array
+) -> tuple[Array, Array, Array | None]:
+    (stream, scale, shift), gradient = optimization_barrier((saved, gradient))
+    _, pull = jax.vjp(partial(ops.layer_norm, scale=scale, epsilon=epsilon), stream)
+    rounded = ops.layer_norm(optimization_barrier(stream), epsilon=epsilon).astype(compute.dtype)
+    of_scale = (gradient * optimization_barrier(rounded).astype(jnp.float32)).sum(0)
+    of_shift = None if shift is None else gradient.sum(0)
+    return optimization_barrier(pull(gradient)[0]), of_scale, of_shift
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _normalize(
+    epsilon: float, compute: Compute, stream: Array, scale: Array, shift: Array | None
+) -> Array:
+    return _normalize_forward(epsilon, compute, stream, scale, shift)[0]
+
+
+_normalize.defvjp(_normalize_forward, _normalize_backward)

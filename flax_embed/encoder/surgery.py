@@ -1,0 +1,151 @@
+"""Makes a changed encoder from a trained one: longer, or with another head."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from flax_embed import positions
+from flax_embed._base.errors import InputError, check_choice
+from flax_embed._base.options import Lengthening
+from flax_embed._base.trees import named_leaves
+from flax_embed.encoder.config import EncoderConfig, Task
+from flax_embed.encoder.encoder import Encoder, abstract_encoder, encoder_from_weights
+from flax_embed.encoder.heads import Head
+
+
+def weights(encoder: Encoder) -> dict[str, Array]:
+    """Returns every weight, frozen ones too, by path."""
+    return named_leaves(nnx.state(encoder))
+
+
+def vocabulary_weights(encoder: Encoder) -> dict[str, Array]:
+    """Returns the weights that have a row for each token."""
+    head = ("head/table", "head/bias") if encoder.config.task == "masked_lm" else ()
+    return {p: w for p, w in weights(encoder).items() if p in ("embed/embedding", *head)}
+
+
+def copied(encoder: Encoder) -> Encoder:
+    """Returns an encoder that shares no array with this one."""
+    return encoder_from_weights(encoder, {p: jnp.copy(w) for p, w in weights(encoder).items()})
+
+
+def rebuilt(
+    encoder: Encoder, replaced: Mapping[str, Array] | None = None, **changes: Any
+) -> Encoder:
+    """Returns the encoder under a changed configuration, with some weights replaced."""
+    like = abstract_encoder(dataclasses.replace(encoder.config, **changes), encoder.compute)
+    values = weights(encoder) | dict(replaced or {})
+    for path, wanted in weights(like).items():
+        if path not in values or values[path].shape != wanted.shape:
+            raise InputError(f"The model's weights do not fit {changes}: {path} would change.")
+    return encoder_from_weights(like, values)
+
+
+def described(encoder: Encoder) -> EncoderConfig:
+    """Returns the configuration that builds an encoder, which may have been changed in place.
+
+    Raises:
+      InputError: If none does, as with an adapter in place of a projection.
+    """
+    config, layer = encoder.config, encoder.embed
+    config = dataclasses.replace(config, max_length=layer.max_length or config.max_length)
+    built = abstract_encoder(config, encoder.compute)
+    held, wanted = ({p: np.shape(w) for p, w in weights(e).items()} for e in (encoder, built))
+    faults = [
+        *(f"{path} is extra" for path in held if path not in wanted),
+        *(f"{path} is missing" for path in wanted if path not in held),
+        *(
+            f"{path} has shape {held[path]}, not {shape}"
+            for path, shape in wanted.items()
+            if held.get(path, shape) != shape
+        ),
+        *(
+            f"embed.{name} is {getattr(layer, name)!r}, not {value!r}"
+            for name, value in vars(built.embed).items()
+            if hasattr(config, name) and np.isscalar(value) and getattr(layer, name) != value
+        ),
+    ]
+    if faults:
+        raise InputError(
+            f"The encoder is not the one that its configuration describes: {'; '.join(faults[:3])}."
+            " Merge an adapter into the kernel that it adapts, and put that layer back; to grow "
+            "the vocabulary, use `Model.add_tokens`."
+        )
+    return config
+
+
+def with_length(encoder: Encoder, length: int, method: Lengthening) -> Encoder:
+    """Returns an encoder for `length` tokens. With no table, "interpolate" scales positions."""
+    check_choice("extend", method, Lengthening)
+    config = encoder.config
+    if config.positions == "learned":
+        if method == "extrapolate":
+            raise InputError("A position table cannot be extrapolated. Use 'interpolate'.")
+        table = weights(encoder)["embed/position_table"]
+        longer = positions.extend(table, length, method, reserved=config.position_offset)
+        return rebuilt(encoder, {"embed/position_table": longer}, max_length=length)
+    if method == "extrapolate" or config.positions not in ("rope", "sinusoidal"):
+        return rebuilt(encoder, max_length=length)
+    if method != "interpolate":
+        raise InputError(
+            f"`extend={method!r}` needs a position table. Use 'extrapolate' or 'interpolate'."
+        )
+    scale = config.position_scale * length / config.max_length
+    return rebuilt(encoder, max_length=length, position_scale=scale)
+
+
+def with_head(
+    encoder: Encoder,
+    task: Task,
+    labels: tuple[str, ...] = (),
+    *,
+    pooler: Mapping[str, ArrayLike],
+    rngs: nnx.Rngs,
+) -> Encoder:
+    """Returns an encoder with a head for `task`, keeping of the old what transformers would."""
+    old = encoder.config
+    if (old.task, old.labels) == (task, labels):
+        return encoder
+    config = dataclasses.replace(old, task=task, labels=labels)
+    head = Head(config, encoder.embed.embedding.shape[1], compute=encoder.compute, rngs=rngs)
+    fresh = named_leaves({"head": nnx.state(head)})
+    pooled = ("classification", "regression")
+    if old.task != "none" and (config.modern or (old.task in pooled and task in pooled)):
+        fresh = {path: x for path, x in fresh.items() if path in ("head/table", "head/bias")}
+    elif config.family == "bert" and task in pooled and pooler:
+        fresh["head/dense/kernel"] = jnp.asarray(pooler["pooler.dense.weight"], jnp.float32).T
+        fresh["head/dense/bias"] = jnp.asarray(pooler["pooler.dense.bias"], jnp.float32)
+    return rebuilt(encoder, fresh, task=task, labels=labels)
+
+
+class UsedEmbeddings:
+    """Trains just the rows that some data uses. The others would get no gradient, yet on a small
+    model their Adam update is a third of a step."""
+
+    def __init__(self, encoder: Encoder, ids: np.ndarray) -> None:
+        self._config, self._table = encoder.config, np.array(encoder.embed.embedding[...])
+        self._used = np.union1d(ids, [encoder.config.padding_id])
+        self.encoder = rebuilt(
+            encoder,
+            {"embed/embedding": jnp.asarray(self._table[self._used])},
+            vocab_size=len(self._used),
+            padding_id=int(self.renumber(encoder.config.padding_id)),
+        )
+
+    def renumber(self, ids: ArrayLike) -> np.ndarray:
+        """Returns the narrow table's rows for some of the used ids."""
+        return np.searchsorted(self._used, np.asarray(ids)).astype(np.int32)
+
+    def widen(self, narrow: Encoder) -> Encoder:
+        """Returns the encoder with the trained rows back in the whole table."""
+        table = self._table.copy()
+        table[self._used] = np.asarray(narrow.embed.embedding[...])
+        whole = {"embed/embedding": jax.device_put(table)}
+        return rebuilt(narrow, whole, vocab_size=len(table), padding_id=self._config.padding_id)

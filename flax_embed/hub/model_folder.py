@@ -1,0 +1,205 @@
+"""Reads and writes a whole model folder."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from flax_embed._base.downloads import Source, open_source
+from flax_embed._base.errors import InputError, check_positive
+from flax_embed._base.files import read_json
+from flax_embed._base.storage import (
+    PathLike,
+    contents,
+    finish_replacing,
+    local_path,
+    replacing_model,
+    write_json,
+)
+from flax_embed.encoder import surgery
+from flax_embed.encoder.config import EncoderConfig
+from flax_embed.encoder.encoder import Encoder
+from flax_embed.hub import config_file, weights
+from flax_embed.hub.carried import Carried
+from flax_embed.hub.families import FAMILIES
+from flax_embed.hub.inputs import InputRules
+from flax_embed.hub.sentence import CrossEncoderRules, SentenceRules, read_rules
+from flax_embed.positions import sinusoidal
+from flax_embed.text.folder_settings import Settings, kept, uses
+from flax_embed.text.tokenizers.tokenizer import Tokenizer
+from flax_embed.text.tokenizers.tokenizer_files import read_tokenizer
+
+_ADAPTER = "adapter_config.json"  # transformers applies a PEFT adapter that it finds in a folder.
+
+
+class Stored(NamedTuple):
+    """What a model folder holds."""
+
+    encoder: Encoder
+    tokenizer: Tokenizer
+    sentence: SentenceRules | None
+    pooler: weights.Tensors
+    """BERT's pooler where no head uses it, kept for a later classifier and for saving."""
+    inputs: InputRules
+    cross_encoder: CrossEncoderRules | None
+    carried: Carried
+
+
+def read_folder(source: PathLike, revision: str | None = None) -> Stored:
+    """Reads a folder or a Hugging Face name, and refuses a tokenizer that is not the weights'."""
+    stored, settings = read_unchecked(source, revision)
+    if fault := _mismatch(stored.tokenizer, stored.encoder.config):
+        raise InputError(f"Cannot load {source}. {fault}")
+    fingerprint = settings.get("flax_embed", {}).get("tokenizer")
+    if fingerprint and not stored.tokenizer.extends(fingerprint):
+        raise InputError(
+            f"Cannot load {source}. Its vocabulary is not the one that the weights belong to. "
+            "Put that one back or, if you meant the change, delete `flax_embed` from config.json."
+        )
+    return stored
+
+
+def _mismatch(tokenizer: Tokenizer, config: EncoderConfig) -> str | None:
+    """Says why a tokenizer cannot serve an encoder, if it cannot."""
+    if tokenizer.size > config.vocab_size:
+        return f"Its tokenizer has {tokenizer.size:,} tokens, its table {config.vocab_size:,}."
+    if config.position_offset and config.padding_id in (tokenizer.cls_id, tokenizer.sep_id):
+        return (
+            f"Its `pad_token_id` is that of {tokenizer.token(config.padding_id)}, "
+            "to which transformers would give no position."
+        )
+    return None
+
+
+def read_unchecked(source: PathLike, revision: str | None = None) -> tuple[Stored, Settings]:
+    """Returns a model whose tokenizer may not fit it, and its config.json."""
+    files = open_source(source, revision)
+    try:
+        settings = _read_config(files)
+        return _read_model(files, settings), settings
+    except InputError as error:
+        raise InputError(f"Cannot load {source}. {error}") from None
+
+
+def _read_config(source: Source) -> Settings:
+    path = source.file(config_file.FILE)
+    if source.file(_ADAPTER):
+        raise InputError("It holds a PEFT adapter. Merge that with `merge_and_unload`, and save.")
+    if path is not None:
+        return config_file.check(read_json(path))
+    if source.file("run.toml"):
+        raise InputError("It has no config.json. Its run has not finished: run that command again.")
+    raise source.lacks("It has no config.json.")
+
+
+def _read_model(source: Source, settings: Settings) -> Stored:
+    """The weights come last, so that nothing large is downloaded for a model that is refused."""
+    config, kind = config_file.from_json(settings), settings["model_type"]
+    files = read_tokenizer(source, settings)
+    tokenizer = Tokenizer.from_files(files, settings)
+    if not files.segments:
+        tokenizer = tokenizer.with_one_segment()
+    inputs = InputRules.from_json(settings.get("flax_embed", {}).get("inputs", {}))
+    limit = files.max_length or inputs.max_length or math.inf
+    check_positive(model_max_length=limit)
+    length = int(min(config.max_length, limit))
+    sentence, cross_encoder = read_rules(source, settings, length, config.max_length)
+    if cross_encoder is not None:
+        length = cross_encoder.max_length or length
+    if length < config.max_length or inputs.max_length:
+        inputs = dataclasses.replace(inputs, max_length=length)
+
+    encoder, pooler, others = weights.from_tensors(
+        config, weights.read_tensors(source), own_type=kind == config_file.OWN_TYPE
+    )
+    head = encoder.config.task, config.labels
+    carried = Carried(config.family, kept(settings, kind), head, uses(settings, kind), others)
+    return Stored(encoder, tokenizer, sentence, pooler, inputs, cross_encoder, carried)
+
+
+def write_folder(folder: Path, stored: Stored, *, own_run: bool = False) -> None:
+    """Writes a model into a new or empty folder, over another model, or into its `own_run`."""
+    config, tokenizer = surgery.described(stored.encoder), stored.tokenizer
+    if fault := _mismatch(tokenizer, config):
+        raise InputError(f"This model would not load again. {fault}")
+    finish_replacing(local_path(folder))
+    held = contents(folder)
+    if _ADAPTER in held or (held and not held & {weights.FILE, "run.toml"}):
+        raise InputError(f"{folder} holds other files, such as {min(held)}. Choose a new folder.")
+    stored = stored._replace(carried=stored.carried.fitting(config))
+    arrays = {path: np.asarray(x) for path, x in surgery.weights(stored.encoder).items()}
+    config, arrays = _with_sinusoids_as_table(config, arrays)
+    settings = _settings(config, stored)
+    own_type = settings["model_type"] == config_file.OWN_TYPE
+    tensors = _tensors(config, arrays, stored, own_type=own_type)
+    length = stored.inputs.max_length or config.max_length
+    segments = config.segments != "off" and config.num_segments > 1 and tokenizer.marks_segments
+    with replacing_model(folder, own_run=own_run) as draft:
+        weights.write_tensors(draft, tensors)
+        tokenizer.save(draft, max_length=length, segments=segments)
+        if stored.sentence is not None:
+            stored.sentence.write(draft, config.features)
+        elif stored.cross_encoder is not None:
+            stored.cross_encoder.write(draft)
+        write_json(draft / config_file.FILE, settings)  # Last, since it commits the draft.
+
+
+def _settings(config: EncoderConfig, stored: Stored) -> Settings:
+    """Returns config.json."""
+    tokenizer, carried = stored.tokenizer, stored.carried
+    described = config_file.to_json(config)
+    if carried.head is not None:  # Other libraries go on reading the head as they did.
+        described.pop("problem_type", None)
+        described.pop("sentence_transformers", None)
+    own: Settings = {"format": config_file.FORMAT, "tokenizer": tokenizer.fingerprint}
+    if rules := stored.inputs.to_json():
+        own["inputs"] = rules
+    return {
+        "bos_token_id": tokenizer.cls_id,
+        "eos_token_id": tokenizer.sep_id,
+        **carried.settings,
+        **described,
+        **carried.uses,
+        "cls_token_id": tokenizer.cls_id,
+        "sep_token_id": tokenizer.sep_id,
+        "dtype": "float32",
+        "flax_embed": own,
+    }
+
+
+def _tensors(
+    config: EncoderConfig, arrays: weights.Tensors, stored: Stored, *, own_type: bool
+) -> weights.Tensors:
+    """Returns the encoder's tensors with those that are carried, under their stored names."""
+    tensors = weights.to_tensors(config, arrays, own_type=own_type)
+    others, prefix = stored.carried.tensors, FAMILIES[config.family].body_prefix
+    if config.task == "none":
+        body = stored.pooler | tensors
+        return others | {prefix + name: x for name, x in body.items()} if others else body
+    if config.task == "masked_lm" or stored.carried.head is not None:
+        others = others | {prefix + name: x for name, x in stored.pooler.items()}
+    return others | tensors
+
+
+def _with_sinusoids_as_table(
+    config: EncoderConfig, arrays: weights.Tensors
+) -> tuple[EncoderConfig, weights.Tensors]:
+    """Restates sinusoids as a learned table, where that makes a model that transformers runs."""
+    table = dataclasses.replace(config, positions="learned", scale_tokens=False)
+    # Under the norm, dividing the other tables equals scaling the tokens, but for epsilon.
+    divisor = math.sqrt(config.features) if config.scale_tokens else 1
+    exact = not config.scale_tokens or config.epsilon * config.features < 1e-8
+    readable = config_file.to_json(table)["model_type"] != config_file.OWN_TYPE
+    if not (config.positions == "sinusoidal" and exact and readable):
+        return config, arrays
+    waves = sinusoidal(
+        np.arange(config.max_length),
+        config.features,
+        base=config.position_base,
+        layout=config.position_layout,
+        scale=config.position_scale,
+    )
+    scaled = {"embed/position_table": waves, "embed/segment_table": arrays["embed/segment_table"]}
+    return table, arrays | {path: np.asarray(x) / np.float32(divisor) for path, x in scaled.items()}

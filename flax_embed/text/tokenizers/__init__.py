@@ -1,0 +1,1 @@
+"""Loads, learns and extends tokenizers."""

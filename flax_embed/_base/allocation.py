@@ -16,7 +16,8 @@ def local_gpus() -> list[int] | None:
     Under Slurm and Open MPI, JAX would take the one GPU whose index is the task's rank on its node.
     That idles the others where tasks are few, and does not exist where GPUs are bound to tasks.
     """
-    task, visible = _local_task(), _visible_gpus()
+    task = _local_task()
+    visible = _visible_gpus()
     if task is None or not visible or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
     rank, tasks = task

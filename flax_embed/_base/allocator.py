@@ -4,7 +4,9 @@ import ctypes
 import platform
 
 # Parameter numbers from glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_MAX = -4
 _THREAD_HEAP_BYTES = 64 << 20
 
 

@@ -4,7 +4,6 @@ Token ids spell out a corpus and compiled programs are code, so a cache is its u
 also disposable: whatever fails its checksum is built again.
 """
 
-import hashlib
 import logging
 import os
 import re
@@ -20,17 +19,8 @@ from typing import Any
 
 import platformdirs
 
-from flax_embed._base import scratch
+from flax_embed._base import hashing, scratch, storage
 from flax_embed._base.errors import InputError
-from flax_embed._base.storage import (
-    LOCK,
-    clear_drafts,
-    committed_drafts,
-    drafting,
-    file_checksum,
-    local_path,
-    write_text,
-)
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +42,8 @@ def cache_folder(name: str) -> Path:
     If `name` is taken there, as by another user, the user's id is added to it. If nothing can be
     written there, the folder is among the system's temporary files.
     """
-    root = local_path(
-        os.environ.get("FLAX_EMBED_CACHE") or platformdirs.user_cache_dir("flax_embed")
-    )
+    location = os.environ.get("FLAX_EMBED_CACHE") or platformdirs.user_cache_dir("flax_embed")
+    root = storage.local_path(location)
     for other in _CACHES:  # Earlier releases left them open, and this command may not need them.
         with suppress(OSError):
             _make_private(root / other)
@@ -118,25 +107,25 @@ def cache_entry(name: str, key: str, commit_file: str, build: Callable[[Path], s
       commit_file: The name of the file that is written last.
       build: Writes any other files into a folder, and returns the text of `commit_file`.
     """
-    entry = cache_folder(name) / hashlib.sha256(key.encode()).hexdigest()[:32]
+    entry = cache_folder(name) / hashing.digest(key)
     if found := _find_intact(entry, commit_file):
         return found
-    with scratch.lock(entry.with_suffix(LOCK)):
-        clear_drafts(entry.parent, "*", commit_file)
+    with scratch.lock(entry.with_suffix(storage.LOCK)):
+        storage.clear_drafts(entry.parent, "*", commit_file)
         if found := _find_intact(entry, commit_file):
             return found
-        with drafting(entry, commit_file) as draft:
+        with storage.drafting(entry, commit_file) as draft:
             text = build(draft)
             if found := _find_intact(entry, commit_file):
                 return found
-            write_text(draft / _CHECKSUMS, _checksums(draft, commit_file, text))
-            write_text(draft / commit_file, text)
+            storage.write_text(draft / _CHECKSUMS, _checksums(draft, commit_file, text))
+            storage.write_text(draft / commit_file, text)
         return draft
 
 
 def _find_intact(entry: Path, commit_file: str) -> Path | None:
     """Returns the first draft of `entry` that matches its checksums, and deletes any before it."""
-    for draft in committed_drafts(entry, commit_file):
+    for draft in storage.committed_drafts(entry, commit_file):
         with suppress(OSError, UnicodeDecodeError):
             text = (draft / commit_file).read_text(encoding="utf-8")
             if (draft / _CHECKSUMS).read_text("utf-8") == _checksums(draft, commit_file, text):
@@ -149,8 +138,8 @@ def _find_intact(entry: Path, commit_file: str) -> Path | None:
 def _checksums(draft: Path, commit_file: str, text: str) -> str:
     """Lists the CRC-32 of each file in a draft whose commit file has, or will have, this text."""
     others = [p for p in sorted(draft.glob("[!.]*")) if p.name not in (_CHECKSUMS, commit_file)]
-    sums = {commit_file: f"{zlib.crc32(text.encode()):08x}"}
-    sums |= {path.name: file_checksum(path) for path in others}
+    sums = {commit_file: hashing.checksum([text.encode()])}
+    sums |= {path.name: storage.file_checksum(path) for path in others}
     return "".join(f"{checksum} {name}\n" for name, checksum in sums.items())
 
 

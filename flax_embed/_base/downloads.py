@@ -6,6 +6,8 @@ import re
 from functools import partial
 from pathlib import Path
 
+import huggingface_hub  # Lazy, unlike its `errors`, which import an HTTP client.
+
 from flax_embed._base.caches import cache_folder
 from flax_embed._base.errors import InputError
 from flax_embed._base.storage import PathLike, finish_replacing, local_path
@@ -36,8 +38,10 @@ class _Repository(Source):
     """One commit on the Hub. A file is downloaded when it is asked for, so no pickle ever is."""
 
     def __init__(self, name: str, revision: str | None, files: set[str]) -> None:
-        self._name, self._revision, self._files = name, revision, files
-        self.folder = Path()
+        super().__init__(Path())
+        self._name = name
+        self._revision = revision
+        self._files = files
 
     def file(self, name: str) -> Path | None:
         if name not in self._files:
@@ -53,8 +57,6 @@ class _Repository(Source):
 
     def _download(self, name: str) -> Path:
         """Goes to our own cache if Hugging Face's cannot be written, as in a read-only home."""
-        import huggingface_hub
-
         fetch = partial(huggingface_hub.hf_hub_download, self._name, name, revision=self._revision)
         try:
             return Path(fetch())
@@ -69,7 +71,8 @@ class _CachedRepository(Source):
 
     def __init__(self, name: str, folder: Path, failure: Exception) -> None:
         super().__init__(folder)
-        self._name, self._failure = name, failure
+        self._name = name
+        self._failure = failure
 
     def file(self, name: str) -> Path | None:
         # The cache may know of a file that it does not hold.
@@ -99,7 +102,6 @@ def open_source(source: PathLike, revision: str | None = None) -> Source:
 
 
 def _open_repository(name: str, revision: str | None) -> Source:
-    import huggingface_hub
     from huggingface_hub import constants, errors
 
     wait = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
@@ -121,8 +123,6 @@ def _open_repository(name: str, revision: str | None) -> Source:
 
 def _cached_folder(name: str, revision: str | None, file: str) -> Path | None:
     """Returns a revision's folder in the cache, unless that is known to be without its `file`."""
-    import huggingface_hub
-
     try:
         folder = huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=[file], local_files_only=True

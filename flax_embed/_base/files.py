@@ -4,7 +4,6 @@ import bz2
 import codecs
 import gzip
 import io
-import itertools
 import json
 import lzma
 import re
@@ -99,7 +98,7 @@ def codec(encoding: str) -> webencodings.Encoding:
 
 
 def _blocks(file: io.BufferedIOBase, encoding: str) -> Iterator[str]:
-    """Yields a file's text in pieces, with "\\n" for every line end."""
+    """Yields a file's text in blocks, with "\\n" for every line end."""
     raw = iter(lambda: file.read(_BLOCK_BYTES), b"")
     held = ""  # Carriage returns at the end of a block, which a line feed may follow.
     for block in webencodings.iter_decode(raw, codec(encoding), errors="strict")[0]:
@@ -163,15 +162,11 @@ def read_json_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
     return ((number, _parse_json(path, number, line)) for number, line in lines if line.strip())
 
 
-def read_json_array(path: Path, encoding: str) -> list[Any]:
-    """Returns the records of a file that `is_json_array`."""
+def read_json_array(path: Path, encoding: str) -> list[Any] | None:
+    """Returns the records of a file that is one JSON array, or None if it starts otherwise."""
+    if not next(filter(None, map(str.strip, read_lines(path, encoding))), "").startswith("["):
+        return None
     return _parse_json(path, 1, "\n".join(line for _, line in numbered_lines(path, encoding)))
-
-
-def is_json_array(path: Path, encoding: str) -> bool:
-    """Whether a file of records is one array, and not a record on each line."""
-    filled = filter(None, map(str.strip, read_lines(path, encoding)))
-    return [line[0] for line in itertools.islice(filled, 1)] == ["["]
 
 
 def _parse_json(path: Path, first_line: int, text: str) -> Any:

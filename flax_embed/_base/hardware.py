@@ -14,8 +14,8 @@ from flax_embed._base.allocator import keep_freed_memory
 from flax_embed._base.caches import ChecksummedCache, NoCacheError, cache_folder
 from flax_embed._base.options import Precision
 
-# cuBLAS adds a bias or the residual stream as it multiplies, which XLA's own products cannot. And
-# products that XLA merged would need a pass to split them again.
+# cuBLAS adds a bias or the residual stream during a matrix multiplication, which XLA's own kernels
+# cannot. And multiplications that XLA merged would need another kernel to split them again.
 _GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 
 
@@ -42,7 +42,22 @@ class Hardware:
 
 
 def fastest_precision(device: Any = None) -> Precision:
-    """Returns bfloat16 where the device multiplies it natively; emulated, it is the slower."""
+    """Returns the precision in which a device multiplies matrices fastest.
+
+    That is bfloat16 on TPUs, on NVIDIA GPUs from Ampere on, and on CPUs with AVX-512 BF16.
+    Elsewhere bfloat16 is emulated, and float32 is faster.
+
+    Args:
+      device: A JAX device. Default: the first.
+
+    Returns:
+      "bfloat16" or "float32".
+
+    Example:
+      >>> from types import SimpleNamespace
+      >>> fastest_precision(SimpleNamespace(platform="gpu", compute_capability="7.0"))  # A V100.
+      'float32'
+    """
     device = device or jax.devices()[0]
     if device.platform == "cpu":
         description = Path("/proc/cpuinfo")
@@ -67,7 +82,14 @@ def compiler_options(device: Any) -> dict[str, Any] | None:
 def tune_process() -> None:
     """Keeps freed memory for reuse and compiled programs on disk, for the whole process.
 
-    The command line calls this; importing the library never does. Call it before JAX computes.
+    It also turns off JAX's asynchronous dispatch on the CPU. A compilation cache that you have
+    set is left alone. The command line calls this; importing the library never does.
+
+    Example:
+      Call it before JAX computes anything::
+
+        fe.tune_process()
+        fe.train("corpus.txt", "run")
     """
     keep_freed_memory()
     # Only the main thread's heap can keep a buffer as large as a step's, so the step runs there.

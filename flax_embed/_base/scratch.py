@@ -11,13 +11,14 @@ import shutil
 import socket
 import sys
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from glob import escape
 from pathlib import Path
 
 import psutil
+
+from flax_embed._base.hashing import checksum
 
 SUFFIX = ".partial"
 STAMP_PATTERN = "[0-9a-f]" * 32
@@ -26,7 +27,7 @@ _CLOCK_SLACK_SECONDS = 2
 
 
 def stamp() -> str:
-    """Returns a new name: 8 hex digits each of host, process id, its start time, and chance."""
+    """Returns a new name: 8 hex digits each for host, process id, its start time, and a nonce."""
     started = int(psutil.Process().create_time())
     return f"{_host()}{os.getpid():08x}{started:08x}{secrets.token_hex(4)}"
 
@@ -35,7 +36,7 @@ def _host() -> str:
     """Names the space in which process ids are unique: a host, or a container on it."""
     namespace = Path("/proc/self/ns/pid")
     identity = f"{socket.gethostname()} {namespace.stat().st_ino if namespace.exists() else ''}"
-    return f"{zlib.crc32(identity.encode()):08x}"
+    return checksum([identity.encode()])
 
 
 def _is_running(path: Path) -> bool | None:
@@ -43,9 +44,9 @@ def _is_running(path: Path) -> bool | None:
     writer = path.name.removesuffix(SUFFIX)[-32:]
     if writer[:8] != _host():
         return None
-    pid, started = int(writer[8:16], 16), int(writer[16:24], 16)
+    started = int(writer[16:24], 16)
     try:
-        process = psutil.Process(pid)
+        process = psutil.Process(int(writer[8:16], 16))
         reused = abs(process.create_time() - started) > _CLOCK_SLACK_SECONDS
         return not reused and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -9,14 +9,14 @@ import json
 import os
 import re
 import stat
-import zlib
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from glob import escape
 from pathlib import Path
 
 from flax_embed._base import scratch
 from flax_embed._base.errors import InputError
+from flax_embed._base.hashing import checksum
 
 PathLike = str | os.PathLike[str]
 LOCK = ".lock"
@@ -24,7 +24,8 @@ RUN_FILE = "run.toml"
 UNFINISHED = ".unfinished"
 """Stands in a run's folder for as long as the run has a model still to write."""
 _INCOMING = ".incoming"
-_CONFIG, _MODULES = "config.json", "modules.json"
+_CONFIG = "config.json"
+_MODULES = "modules.json"
 # `Path` turns "gs://bucket" into "gs:/bucket". A scheme of one letter is a Windows drive.
 _URL = re.compile(r"([a-z][a-z0-9+.:-]+):(?:/+|$)(.*)", re.IGNORECASE)
 
@@ -68,11 +69,8 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 def file_checksum(path: Path) -> str:
     """Returns a file's CRC-32."""
-    checksum = 0
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            checksum = zlib.crc32(block, checksum)
-    return f"{checksum:08x}"
+        return checksum(iter(lambda: file.read(1 << 22), b""))
 
 
 def _flush(path: Path) -> None:
@@ -91,6 +89,21 @@ def contents(folder: Path) -> set[str]:
         raise InputError(f"{folder} is a file, not a folder.")
     names = entries(folder) - {LOCK, UNFINISHED}
     return {n for n in names if not n.endswith(scratch.SUFFIX) and not n.startswith(_INCOMING)}
+
+
+def refuse_other_files(
+    folder: Path, *, own: Iterable[str] = (), unless: Iterable[str] = ()
+) -> None:
+    """Raises if an output folder holds files that are not ours to replace.
+
+    Args:
+      folder: The output, which may not exist yet.
+      own: The names that it may hold.
+      unless: Names that mark the whole folder as ours, whatever else it holds.
+    """
+    held = contents(folder)
+    if held.isdisjoint(unless) and (others := held.difference(own)):
+        raise InputError(f"{folder} holds other files, such as {min(others)}. Choose a new folder.")
 
 
 @contextmanager
@@ -113,13 +126,12 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def move_files(source: Path, target: Path, *, skip: Container[str] = ()) -> None:
+def move_files(source: Path, target: Path, *, skip: Iterable[str] = ()) -> None:
     """Moves a folder's files one by one, never through a link, and perhaps beside another mover."""
     target.mkdir(exist_ok=True)
-    for name in entries(source):
-        if name in skip:
-            continue
-        path, moved = source / name, target / name
+    for name in entries(source).difference(skip):
+        path = source / name
+        moved = target / name
         with suppress(FileNotFoundError):
             if stat.S_ISDIR(path.lstat().st_mode):
                 if moved.is_symlink():

@@ -16,13 +16,15 @@ def chunked(items: Iterable[T], size: Callable[[T], int], budget: int) -> Iterat
     >>> list(chunked(["ab", "c", "defg", "h"], len, 3))
     [['ab', 'c'], ['defg'], ['h']]
     """
-    chunk, total = [], 0
+    chunk = []
+    total = 0
     for item in items:
         chunk.append(item)
         total += size(item)
         if total >= budget:
             yield chunk
-            chunk, total = [], 0
+            chunk = []
+            total = 0
     if chunk:
         yield chunk
 

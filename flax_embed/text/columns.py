@@ -1,4 +1,4 @@
-"""Which of a table's columns holds the text, a pair's second text, and the label."""
+"""Which column of a data file holds the text, a pair's second text, and the label."""
 
 import dataclasses
 import re
@@ -16,7 +16,7 @@ USUAL_NAMES = {
     "words": ("tokens", "words", "text", "sentence"),
     "tags": ("ner_tags", "tags", "labels", "label", "ner", "upos", "pos_tags"),
 }
-FLAGS = {"text": "text", "pair": "pair", "label": "label", "words": "text", "tags": "label"}
+_FLAGS = {"text": "text", "pair": "pair", "label": "label", "words": "text", "tags": "label"}
 # Names that make a pair only together.
 _PAIRS = (
     ("question", "sentence"),
@@ -34,20 +34,22 @@ Sample = Callable[[str], Sequence[Any]]
 
 
 def fold(name: str) -> str:
-    """Returns what two spellings of a column's name have in common."""
+    """Returns what variants of a column's name have in common."""
     return name.strip().casefold()
 
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """The columns that are wanted of a table, by role: a key of `USUAL_NAMES`.
+    """The columns that are wanted of a data file, by role: a key of `USUAL_NAMES`.
 
     Attributes:
       named: Each wanted role, and the name that the user gave it or None. Only "pair" is optional.
       trained: The names that the roles had in a model's training data. They come before the usual
         ones, and a "pair" among them is required.
-      as_format_2: Reads what a run folder of format 2 began with: the first usual names unchecked,
-        a repeated header as a row, and a CoNLL line's first and last cell.
+      as_format_2: Reads what a run folder of format 2 began with, where today's readers would
+        refuse a file or read it otherwise. That is the first usual names, unchecked; the line that
+        names most columns as the header, and a repeat of it as a record; a binary cell's `repr`;
+        and a CoNLL line's first and last cell.
     """
 
     named: Mapping[str, str | None]
@@ -89,19 +91,10 @@ class Columns:
         """As `find`, but raises if a column is missing, or if another might as well be meant."""
         found = self.find(header)
         for role, name in self.named.items():
-            if role in found:
-                if header.count(found[role]) > 1:
-                    raise InputError(f"{where} has two columns named {found[role]!r}.")
-            elif role != "pair" or name is not None or role in self.trained:
-                usual = " or ".join(USUAL_NAMES[role][:2])
-                trained = self.trained.get(role, usual)
-                wanted = name or (usual if trained.isdecimal() else trained)  # CoNLL's are numbers.
-                tagging = " For a CoNLL file, pass `task='tagging'`."
-                raise InputError(
-                    f"{where} has no column named {wanted}; it has {listing(header)}. "
-                    f"Name the {role} column with `{FLAGS[role]}_column`."
-                    + (tagging if role == "text" and "label" in self.named else "")
-                )
+            if role in found and header.count(found[role]) > 1:
+                raise InputError(f"{where} has two columns named {found[role]!r}.")
+            if role not in found and (role != "pair" or name is not None or role in self.trained):
+                raise self._missing(where, role, header)
         others = [name for name in header if name.strip() and name not in found.values()]
         if self._is_guess("label", found):
             rivals = [name for name in others if fold(name) in USUAL_NAMES["label"]]
@@ -109,11 +102,20 @@ class Columns:
         if self._is_guess("text", found) and "pair" not in found:
             # A lesser text, such as a title, matters only where it could be half of a pair.
             may_pair = "pair" in self.named
-            least = _PROSE_WORDS if may_pair else max(_words(sample(found["text"])), _PROSE_WORDS)
+            least = max(_PROSE_WORDS, 0 if may_pair else _words(sample(found["text"])))
             rivals = [n for n in others if fold(n) in _TEXT_NAMES or _words(sample(n)) >= least]
             remedy = ", and a pair's second text with `pair_column`." if may_pair else "."
             _refuse(where, "text", found["text"], rivals, f"Name it with `text_column`{remedy}")
         return found
+
+    def _missing(self, where: str, role: str, header: Sequence[str]) -> InputError:
+        usual = " or ".join(USUAL_NAMES[role][:2])
+        trained = self.trained.get(role, usual)
+        wanted = self.named[role] or (usual if trained.isdecimal() else trained)  # As in CoNLL.
+        fix = f"Name the {role} column with `{_FLAGS[role]}_column`."
+        if role == "text" and "label" in self.named:
+            fix += " For a CoNLL file, pass `task='tagging'`."
+        return InputError(f"{where} has no column named {wanted}; it has {listing(header)}. {fix}")
 
     def _is_guess(self, role: str, found: Mapping[str, str]) -> bool:
         if role not in found or self.named[role] is not None or self.as_format_2:
@@ -135,6 +137,6 @@ def _words(cells: Sequence[Any]) -> float:
 
 
 def listing(names: Sequence[str], most: int = 20) -> str:
-    """Spells names for a message, the first few of many."""
+    """Lists names for a message, the first few of many."""
     shown = str([name[:30] for name in names[:most]])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

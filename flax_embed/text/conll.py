@@ -1,6 +1,7 @@
 """CoNLL files: a word on each line with its tags, and a blank line after each sentence."""
 
 import collections
+import itertools
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -43,14 +44,16 @@ def read_conll(path: Path, encoding: str, columns: Columns) -> Sentences:
     cells = _cells(collections.Counter(lines.values()))
     if "label" in columns.named:
         _check_tagged(path, lines, cells)
-    rows = list(cells.values())
-    word, tag = _choose_columns(path, rows, columns)
-    taken = {"text": str(word + 1), "label": str(tag % min(map(len, rows)) + 1)}
+    grid = _Grid(path, list(cells.values()), columns)
+    word = grid.word_column()
+    tag = grid.tag_column(word)
+    taken = {"text": str(word + 1), "label": str(tag % grid.width + 1)}
     said = (f"{role} from column {taken[role]}" for role in taken if role in columns.named)
     logger.info("%s: %s", path, ", ".join(said))
 
-    contractions = {t for t, row in cells.items() if word and _CONTRACTION.fullmatch(row[0])}
-    sentences, previous = Sentences([], [], taken), -1
+    contractions = {t for t, parts in cells.items() if word and _CONTRACTION.fullmatch(parts[0])}
+    sentences = Sentences([], [], taken)
+    previous = -1
     for number, text in lines.items():
         if number > previous + 1:
             sentences.words.append([])
@@ -64,17 +67,17 @@ def read_conll(path: Path, encoding: str, columns: Columns) -> Sentences:
 
 def _first_and_last(path: Path, encoding: str) -> Sentences:
     """Reads a file as the run folders of format 2 did."""
-    words: list[list[str]] = [[]]
-    tags: list[list[str]] = [[]]
-    for line in read_lines(path, encoding):
-        cells = _CELL.findall(line)
-        if not line.strip() or cells[0] == "-DOCSTART-":
-            words.append([])
-            tags.append([])
-        elif words[-1] or not _FIELD.match(line):
-            words[-1].append(cells[0])
-            tags[-1].append(cells[-1])
-    return Sentences(list(filter(None, words)), list(filter(None, tags)), {})
+
+    def is_break(line: str) -> bool:
+        return not line.strip() or _CELL.findall(line)[0] == "-DOCSTART-"
+
+    sentences = Sentences([], [], {})
+    for breaks, block in itertools.groupby(read_lines(path, encoding), is_break):
+        lines = list(map(_CELL.findall, itertools.dropwhile(_FIELD.match, block)))
+        if lines and not breaks:
+            sentences.words.append([cells[0] for cells in lines])
+            sentences.tags.append([cells[-1] for cells in lines])
+    return sentences
 
 
 def _word_lines(path: Path, encoding: str) -> dict[int, str]:
@@ -124,8 +127,10 @@ def _cells(counts: Mapping[str, int]) -> dict[str, list[str]]:
 
 
 def _check_tagged(path: Path, lines: Mapping[int, str], cells: Mapping[str, list[str]]) -> None:
-    inline = all("/" in cell for row in cells.values() for cell in row)  # As in "Paris/B-LOC is/O".
-    if faulty := {text for text, row in cells.items() if inline or len(row) < 2}:
+    inline = all(
+        "/" in cell for parts in cells.values() for cell in parts
+    )  # As in "Paris/B-LOC is/O".
+    if faulty := {text for text, parts in cells.items() if inline or len(parts) < 2}:
         number = next(number for number, text in lines.items() if text in faulty)
         raise InputError(
             f"{path}, line {number}, needs one word and its tag, with a tab or a space between "
@@ -133,71 +138,64 @@ def _check_tagged(path: Path, lines: Mapping[int, str], cells: Mapping[str, list
         )
 
 
-def _choose_columns(path: Path, rows: Sequence[list[str]], columns: Columns) -> tuple[int, int]:
-    """Returns the indices of the word and of the tag. The word follows any columns of numbers."""
-    width = min(map(len, rows))
-    named = {
-        role: _index(path, role, name, width)
-        for role, name in columns.named.items()
-        if name is not None and role != "pair"
-    }
-    numbered = 0
-    while numbered < width - 2 and all(_NUMBER.fullmatch(cells[numbered]) for cells in rows):
-        numbered += 1
-    if (word := named.get("text")) is None:
-        word = _word_column(path, rows, range(numbered, width), columns.trained.get("text"))
-    if "label" in named or "label" not in columns.named:
-        return word, named.get("label", -1)
-    candidates = [c for c in range(numbered, width) if c != word]
-    return word, _tag_column(path, rows, candidates, word > 0, columns.trained.get("label"))
+class _Grid:
+    """A file's distinct lines as cells. Finds the indices of the word's column and the tag's."""
 
+    def __init__(self, path: Path, lines: Sequence[list[str]], columns: Columns) -> None:
+        self._path = path
+        self._lines = lines
+        self._columns = columns
+        self.width = min(map(len, lines))
+        self._skip = 0  # Leading columns of numbers.
+        while self._skip < self.width - 2 and all(map(_NUMBER.fullmatch, self._values(self._skip))):
+            self._skip += 1
 
-def _word_column(
-    path: Path, rows: Sequence[list[str]], candidates: range, trained: str | None
-) -> int:
-    """The word is first, unless that column has tags, or far fewer values than a later one."""
-    first, *later = ({cells[c] for cells in rows} for c in candidates)
-    has_tags = any(map(_ENTITY_TAG.fullmatch, first)) and Scheme(first).has_places
-    if not has_tags and all(len(values) < 2 * len(first) for values in later[:-1]):
-        return candidates[0]
-    return _settle(path, rows, candidates, trained, "word", "text")
+    def word_column(self) -> int:
+        """The word is first, unless that column has tags, or far fewer values than a later one."""
+        if (named := self._named("text")) is not None:
+            return named
+        candidates = range(self._skip, self.width)
+        first, *later = map(self._values, candidates)
+        has_tags = any(map(_ENTITY_TAG.fullmatch, first)) and Scheme(first).marks_boundaries
+        if not has_tags and all(len(values) < 2 * len(first) for values in later[:-1]):
+            return candidates[0]
+        return self._trained("text", "word", candidates)
 
+    def tag_column(self, word: int) -> int:
+        """The tag is last. If the word is not first, it is the one column of entity tags."""
+        if "label" not in self._columns.named:
+            return -1
+        if (named := self._named("label")) is not None:
+            return named
+        candidates = [column for column in range(self._skip, self.width) if column != word]
+        entities = [c for c in candidates if Scheme(self._values(c)).marks_boundaries]
+        if word == 0 and entities[-1:] in ([], candidates[-1:]):
+            return -1
+        if len(candidates) == 1 or (word > 0 and len(entities) == 1):
+            return (entities or candidates)[0]
+        return self._trained("label", "tag", candidates)
 
-def _index(path: Path, role: str, column: str, width: int) -> int:
-    if not (column.isdecimal() and 1 <= int(column) <= width):
+    def _values(self, column: int) -> set[str]:
+        return {cells[column] for cells in self._lines}
+
+    def _named(self, role: str) -> int | None:
+        """Returns the column that the user gave, if any."""
+        if (name := self._columns.named.get(role)) is None:
+            return None
+        if not (name.isdecimal() and 1 <= int(name) <= self.width):
+            raise InputError(
+                f"{self._path} is a CoNLL file, so `{role}_column` takes a number from 1 to "
+                f"{self.width}, not {name!r}."
+            )
+        return int(name) - 1
+
+    def _trained(self, role: str, noun: str, candidates: Sequence[int]) -> int:
+        """Returns the column that the model was trained on, or asks for one."""
+        for column in candidates:
+            if str(column + 1) == self._columns.trained.get(role):
+                return column
+        examples = ", ".join(f"{c + 1} ({self._lines[0][c][:20]})" for c in candidates)
         raise InputError(
-            f"{path} is a CoNLL file, so `{role}_column` takes a number from 1 to {width}, "
-            f"not {column!r}."
+            f"{self._path} has several columns that could be the {noun}: {examples}. "
+            f"Give the number of one with `{role}_column`."
         )
-    return int(column) - 1
-
-
-def _tag_column(
-    path: Path, rows: Sequence[list[str]], candidates: list[int], unusual: bool, trained: str | None
-) -> int:
-    """The tag is last. If the word is not first, it is the one column of entity tags."""
-    placed = [c for c in candidates if Scheme(cells[c] for cells in rows).has_places]
-    if not unusual and placed[-1:] in ([], candidates[-1:]):
-        return -1
-    if len(candidates) == 1 or (unusual and len(placed) == 1):
-        return (placed or candidates)[0]
-    return _settle(path, rows, candidates, trained, "tag", "label")
-
-
-def _settle(
-    path: Path,
-    rows: Sequence[list[str]],
-    candidates: Sequence[int],
-    trained: str | None,
-    wanted: str,
-    flag: str,
-) -> int:
-    """Returns the column that the model was trained on, or asks for one."""
-    for column in candidates:
-        if str(column + 1) == trained:
-            return column
-    examples = ", ".join(f"{c + 1} ({rows[0][c][:20]})" for c in candidates)
-    raise InputError(
-        f"{path} has several columns that could be the {wanted}: {examples}. "
-        f"Give the number of one with `{flag}_column`."
-    )

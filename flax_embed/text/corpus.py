@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from flax_embed._base import hashing
 from flax_embed._base.errors import InputError, check_choice
 from flax_embed._base.files import read_lines, suffix
 from flax_embed._base.options import Documents
@@ -29,15 +30,29 @@ _PASSAGE = re.compile(r".{1,8192}(?:\Z|(?<=\S)(?=\s))|.{1,8191}\W|.{1,8192}", re
 
 
 class Corpus:
-    """Text files, tables (JSON Lines, CSV, TSV, Parquet), and folders of them, read as a stream.
+    """Text files, data files (JSON Lines, CSV, TSV, Parquet), and folders of them, as a stream.
 
     Args:
       paths: Files and folders.
-      documents: What a document is in a text file: a line, a block of lines between blank lines,
-        or the whole file. "auto" takes blocks in a file that has several, and lines otherwise.
-        A table's record is always one document.
+      documents: What a document is in a text file: a "line", a "block" of lines between blank
+        lines, or the whole "file". "auto" takes blocks in a file that has several, and lines
+        otherwise. A data file's record is always one document.
       text_column: The column or key that holds a record's text, if its name is not a usual one.
-      encoding: Of files without a byte-order mark.
+      encoding: That of files without a byte-order mark.
+
+    Attributes:
+      files: The files that are read, in order and each once.
+
+    Raises:
+      InputError: If a path is missing, or a folder holds no file of text.
+
+    Example:
+      >>> import tempfile
+      >>> with tempfile.TemporaryDirectory() as folder:
+      ...     for name in ("b.txt", "a.txt", ".hidden.txt"):
+      ...         Path(folder, name).touch()
+      ...     [file.name for file in Corpus(folder).files]
+      ['a.txt', 'b.txt']
     """
 
     def __init__(
@@ -49,11 +64,13 @@ class Corpus:
         encoding: str = "utf-8",
     ) -> None:
         check_choice("documents", documents, Documents)
-        given = [Path(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-        if not given:
+        self.paths = [Path(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+        if not self.paths:
             raise InputError("The corpus needs at least one file or folder.")
-        self.paths, self.name = given, ", ".join(map(str, given))
-        self.documents, self.text_column, self.encoding = documents, text_column, encoding
+        self.name = ", ".join(map(str, self.paths))
+        self.documents = documents
+        self.text_column = text_column
+        self.encoding = encoding
         self.files = self._find_files()
 
     def _find_files(self) -> list[Path]:
@@ -63,12 +80,12 @@ class Corpus:
     def digest(self) -> str:
         """A hash of the files' contents and of the arguments, whatever the files' names."""
         self._hashed_versions = self._versions()
-        total = hashlib.sha256(f"{self.documents} {self.text_column} {self.encoding}".encode())
+        parts = [f"{self.documents} {self.text_column} {self.encoding}".encode()]
         for path in self.files:
             with path.open("rb") as file:
-                total.update(hashlib.file_digest(file, "sha256").digest())
-            total.update(b"records" if suffix(path) in TABLE_SUFFIXES else b"text")
-        return total.hexdigest()[:32]
+                parts.append(hashlib.file_digest(file, "sha256").digest())
+            parts.append(b"records" if suffix(path) in TABLE_SUFFIXES else b"text")
+        return hashing.digest(b"".join(parts))
 
     @property
     def cache_key(self) -> str:
@@ -112,17 +129,17 @@ class Corpus:
         if len(files) in (0, len(self.files)):
             return self
         logger.info("Left out %d files that are held-out text", len(self.files) - len(files))
-        rest = Corpus(
-            files, documents=self.documents, text_column=self.text_column, encoding=self.encoding
-        )
-        rest.paths, rest.name = self.paths, self.name
+        rest = copy.copy(self)
+        rest.files = files
+        for cached in ("digest", "units"):
+            vars(rest).pop(cached, None)
         return rest
 
     def for_lengths(self) -> Self:
         """Returns the corpus as reports of documents' lengths read it: "auto" takes lines.
 
         A few stray blank lines among documents look just like the gaps between a few long ones.
-        Training suffers from neither reading, but a report would be off by orders of magnitude.
+        Either guess does for training, but a report would be off by orders of magnitude.
         """
         if self.documents != "auto":
             return self
@@ -139,7 +156,22 @@ class Corpus:
                 )
 
     def passages(self) -> Iterator[tuple[str, bool]]:
-        """Yields all the text in pieces of bounded size, each with whether it opens a document."""
+        """Reads all the text, in passages of at most 8,192 characters.
+
+        Yields:
+          Each passage, and whether it starts a document. A document's passages add up to its text,
+          less blank lines and the white space round each line.
+
+        Raises:
+          InputError: If a file cannot be read, or the corpus holds no text.
+
+        Example:
+          >>> import tempfile
+          >>> with tempfile.TemporaryDirectory() as folder:
+          ...     _ = Path(folder, "a.txt").write_text("One,\\ntwo.\\n\\nThree.")
+          ...     list(Corpus(folder).passages())
+          [('One,', True), ('\\ntwo.', False), ('Three.', True)]
+        """
         empty = True
         for path, unit in zip(self.files, self.units, strict=True):
             for text, opens in self._records(path) if unit == "record" else self._lines(path, unit):
@@ -153,8 +185,7 @@ class Corpus:
         """Yields each line or record that holds text, with its file and line number."""
         for path in self.files:
             if suffix(path) in TABLE_SUFFIXES:
-                rows = self._table(path)
-                lines: Iterable[tuple[int, str]] = ((n, cells["text"]) for n, cells in rows)
+                lines: Iterable[tuple[int, str]] = ((n, c["text"]) for n, c in self._table(path))
             else:
                 lines = enumerate(map(str.strip, read_lines(path, self.encoding)), 1)
             yield from ((path, number, text) for number, text in lines if text)
@@ -183,11 +214,11 @@ class Corpus:
                 if stretch % period in (1, 2):  # Either side of a held-out stretch.
                     bounds.append(offset)
             size += len(text)
-            offset += _own_length(text)
+            offset += passage_length(text)
         return [*bounds, offset] if len(bounds) % 2 else bounds
 
     def split_at(self, bounds: Sequence[int]) -> tuple["Corpus", "Corpus"]:
-        """Returns the text outside and the text inside the stretches of `held_out_bounds`."""
+        """Returns the text outside and the text inside spans that `bounds` start and end."""
         return _Part(self, bounds, held=False), _Part(self, bounds, held=True)
 
     def _lines(self, path: Path, unit: str) -> Iterator[tuple[str, bool]]:
@@ -214,12 +245,13 @@ class Corpus:
 
 
 class _Part(Corpus):
-    """The passages of a corpus that start inside some stretches, or those that start outside."""
+    """The passages of a corpus that start inside some spans, or those that start outside."""
 
     def __init__(self, whole: Corpus, bounds: Sequence[int], *, held: bool) -> None:
         digest = f"{whole.digest}{'+' if held else '-'}"
         vars(self).update(vars(whole), digest=digest)
-        self._bounds, self._held = list(bounds), held
+        self._bounds = list(bounds)
+        self._held = held
 
     @property
     def cache_key(self) -> str:
@@ -231,15 +263,15 @@ class _Part(Corpus):
             passed = bisect.bisect_right(self._bounds, offset)
             if passed % 2 == self._held:
                 yield text, opens or passed != passed_before
-            offset += _own_length(text)
+            offset += passage_length(text)
             passed_before = passed
 
 
-def _own_length(passage: str) -> int:
+def passage_length(passage: str) -> int:
     """Leaves out the break that joins a line to the last, so offsets hold for every unit."""
     return len(passage.removeprefix("\n"))
 
 
 def split_passages(text: str) -> list[str]:
-    """Cuts a text into pieces of at most 8,192 characters."""
+    """Cuts a text into passages of at most 8,192 characters."""
     return _PASSAGE.findall(text) if len(text) > 8192 or not text else [text]

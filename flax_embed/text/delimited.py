@@ -14,14 +14,7 @@ from flax_embed.text.columns import USUAL_NAMES, Columns, fold
 _HEADER_WITHIN = 20  # Lines, since a title may stand above the header.
 _LONGEST_HEADER = 1 << 20
 _LONGEST_CELL = 2**31 - 1
-_HEADINGS = {
-    "id",
-    "idx",
-    "index",
-    *USUAL_NAMES["text"],
-    *USUAL_NAMES["pair"],
-    *USUAL_NAMES["label"],
-}
+_HEADINGS = {"id", "idx", "index"}.union(*(USUAL_NAMES[r] for r in ("text", "pair", "label")))
 
 
 class _Line(NamedTuple):
@@ -32,37 +25,37 @@ class _Line(NamedTuple):
     @property
     def width(self) -> int:
         """The number of cells, less empty ones at the end."""
-        return max((place for place, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
+        return max((i for i, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
 
 
 class Delimited:
-    """A file of separated cells. Its rows are those that pandas counts, less repeated headers."""
+    """A CSV or TSV file. Its records are the rows of pandas, less repeated headers."""
 
     unit = "line"
 
     def __init__(self, path: Path, columns: Columns, encoding: str) -> None:
         csv.field_size_limit(_LONGEST_CELL)
-        self.path, self.encoding, self._columns = path, encoding, columns
+        self.path = path
+        self.encoding = encoding
+        self._columns = columns
         self._header = _locate_header(path, columns, encoding)
         self.header = self._header.cells
 
-    def rows(self, names: Mapping[str, str]) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Yields each row's line, and its cell in each of the named columns."""
-        places = {role: self.header.index(name) for role, name in names.items()}
+    def records(self, names: Mapping[str, str]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yields each record's line, and its cell in each of the named columns."""
+        indices = {role: self.header.index(name) for role, name in names.items()}
         try:
             for number, cells in self._body(self._quoted):
-                yield number, {role: cells[place] for role, place in places.items()}
+                yield number, {role: cells[i] for role, i in indices.items()}
         except csv.Error as error:
-            raise InputError(
-                f"{self.path}, {error}. Quote any cell that holds {self._header.delimiter!r} "
-                "or '\"'."
-            ) from None
+            fix = f"Quote any cell that holds {self._header.delimiter!r} or '\"'."
+            raise InputError(f"{self.path}, {error}. {fix}") from None
 
     @cached_property
     def _quoted(self) -> bool:
         """Spreadsheets quote the cells of a tab-separated file and data sets do not.
 
-        There, quote marks are text if quoting would break rows, or merge what look like whole
+        There, quote marks are text if quoting would break records, or merge what look like whole
         ones. With one column every line looks whole, so that says nothing.
         """
 
@@ -77,7 +70,8 @@ class Delimited:
         return count(quoted=True) >= (0 if self._header.width == 1 else count(quoted=False))
 
     def _body(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-        width, headings = self._header.width, [fold(name) for name in self.header]
+        width = self._header.width
+        headings = [fold(name) for name in self.header]
         known = set() if self._columns.as_format_2 else set(headings)
         for number, cells in self._parse(quoted):
             if not any(cell.strip() for cell in cells):
@@ -91,13 +85,14 @@ class Delimited:
                 if sorted(again) == sorted(headings[:width]):
                     raise InputError(
                         f"{self.path}, line {number}, is a second header, in another order. "
-                        "Give all rows the same order of columns."
+                        "Give all records the same order of columns."
                     )
             yield number, cells
 
     def _parse(self, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-        """Yields the rows below the header. A blank line is none, but `""` and `,` are."""
-        delimiter, start = self._header.delimiter, self._header.number + 1
+        """Yields the records below the header. A blank line is none, but `""` and `,` are."""
+        delimiter = self._header.delimiter
+        start = self._header.number + 1
         blank = False
 
         def lines() -> Iterator[str]:
@@ -123,10 +118,8 @@ class Delimited:
 
 def _locate_header(path: Path, columns: Columns, encoding: str) -> _Line:
     """Returns the first line that names the most columns, if only titles stand above it."""
-    top = [
-        (number, line[:_LONGEST_HEADER])
-        for number, line in itertools.islice(numbered_lines(path, encoding), _HEADER_WITHIN)
-    ]
+    first_lines = itertools.islice(numbered_lines(path, encoding), _HEADER_WITHIN)
+    top = [(number, line[:_LONGEST_HEADER]) for number, line in first_lines]
     delimiters = "\t,;|" if suffix(path) == ".tsv" else ",;\t|"
     lines = [
         _Line(n, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
@@ -141,9 +134,8 @@ def _locate_header(path: Path, columns: Columns, encoding: str) -> _Line:
     if columns.as_format_2 or len((_HEADINGS | given) & set(map(fold, best.cells))) > 1:
         return best
     # One known name may be a mere cell, such as "review", under a header that has none.
-    above = [
-        line for line in lines if line.number < best.number and line.delimiter == best.delimiter
-    ]
+    earlier = (line for line in lines if line.number < best.number)
+    above = [line for line in earlier if line.delimiter == best.delimiter]
     if best.width > 1:
         rivals = [line for line in above if line.width >= best.width]
     elif all(line.number < best.number - 1 for line in above):  # A blank line sets them apart.

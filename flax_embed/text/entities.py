@@ -1,4 +1,4 @@
-"""Tag schemes, and the entities that tags spell: BIO, IOB1, BIOES, BILOU, BMES and the like."""
+"""Tag schemes, and the entities that tags mark: BIO, IOB1, BIOES, BILOU, BMES and the like."""
 
 import bisect
 import re
@@ -9,9 +9,9 @@ Span = tuple[int, int]
 """The characters `start:end` of a text."""
 
 _OUTSIDE = ("O", "o", "0")
-# Each letter's place in an entity: beginning, inside, end, or single.
-_PLACES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S", "W": "S"}
-_LETTER = f"(?P<letter>[{''.join(_PLACES)}])"
+# Each letter as a BIOES prefix: beginning, inside, end, or single.
+_PREFIXES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S", "W": "S"}
+_LETTER = f"(?P<letter>[{''.join(_PREFIXES)}])"
 _PREFIXED = re.compile(f"{_LETTER}[-_](?P<label>.+)", re.IGNORECASE)
 _SUFFIXED = re.compile(f"(?P<label>.+)[-_]{_LETTER}", re.IGNORECASE)
 _BARE = re.compile(_LETTER)
@@ -19,10 +19,10 @@ _NO_LABEL = "_"
 
 
 class _Tag(NamedTuple):
-    place: str
+    prefix: str
     label: str
     letter_at: int | None
-    """Where the place is spelled, if it is."""
+    """The index of the prefix's letter in the tag, if it has one."""
 
 
 class Scheme:
@@ -32,17 +32,11 @@ class Scheme:
         tags = set(tags)
         inside = sorted(tags.difference(_OUTSIDE))
         # "S" or "X-B" may be a plain tag, unless every tag has that form.
-        form = next(
-            (f for f in (_PREFIXED, _BARE, _SUFFIXED) if all(map(f.fullmatch, inside))), None
-        )
-        self.has_places = form is not None and bool(inside)
+        forms = [f for f in (_PREFIXED, _BARE, _SUFFIXED) if all(map(f.fullmatch, inside))]
+        self.marks_boundaries = bool(forms and inside)
         """Whether every tag but "O" says where in an entity it stands."""
-        self._tags = {tag: _parse(tag, form or _PREFIXED) for tag in inside}
-        self._letters = {
-            parsed.place: tag[parsed.letter_at]
-            for tag, parsed in self._tags.items()
-            if parsed.letter_at is not None
-        }
+        self._tags = {tag: _parse(tag, forms[0] if forms else _PREFIXED) for tag in inside}
+        self._letters = {p: tag[at] for tag, (p, _, at) in self._tags.items() if at is not None}
         self.outside = next((tag for tag in _OUTSIDE if tag in tags), "O")
 
     def entities(self, tags: Sequence[str]) -> list[tuple[str, int, int]]:
@@ -58,12 +52,12 @@ class Scheme:
             if tag in _OUTSIDE:
                 open_label = None
                 continue
-            place, label, _ = self._tags[tag]
-            if place in "IE" and label == open_label:
+            prefix, label, _ = self._tags[tag]
+            if prefix in "IE" and label == open_label:
                 found[-1] = (label, found[-1][1], index)
             else:
                 found.append((label, index, index))
-            open_label = label if place in "BI" else None
+            open_label = label if prefix in "BI" else None
         return found
 
     def retag(
@@ -77,24 +71,24 @@ class Scheme:
         ['B-ORG', 'I-ORG', 'E-ORG']
         """
         result = [self.outside] * len(wanted)
-        starts, ends = [start for start, _ in wanted], [end for _, end in wanted]
+        starts = [start for start, _ in wanted]
+        ends = [end for _, end in wanted]
         taken = 0
         for _, first, last in self.entities(tags):
             low = max(bisect.bisect_right(ends, spans[first][0]), taken)
             taken = bisect.bisect_left(starts, spans[last][1])
-            opens, closes = self._tags[tags[first]].place, self._tags[tags[last]].place
             for index in range(low, taken):
-                begins = index == low and opens in "BS"
-                finishes = index == taken - 1 and closes in "ES"
-                result[index] = self._spell(tags[first], "IEBS"[2 * begins + finishes])
+                begins = index == low and self._tags[tags[first]].prefix in "BS"
+                finishes = index == taken - 1 and self._tags[tags[last]].prefix in "ES"
+                result[index] = self._with_prefix(tags[first], "IEBS"[2 * begins + finishes])
         return result
 
-    def _spell(self, like: str, place: str) -> str:
-        """Returns the tag for that place in an entity with the label of `like`."""
+    def _with_prefix(self, like: str, prefix: str) -> str:
+        """Returns the tag with that BIOES prefix and the label of `like`, in this scheme's form."""
         at = self._tags[like].letter_at
         if at is None:
             return like
-        letter = self._letters.get(place, place if like[at].isupper() else place.lower())
+        letter = self._letters.get(prefix, prefix if like[at].isupper() else prefix.lower())
         return like[:at] + letter + like[at + 1 :]
 
 
@@ -102,14 +96,14 @@ def _parse(tag: str, form: re.Pattern[str]) -> _Tag:
     if not (match := form.fullmatch(tag)):
         return _Tag("I", tag, None)
     label = match.groupdict().get("label", _NO_LABEL)
-    return _Tag(_PLACES[match["letter"].upper()], label, match.start("letter"))
+    return _Tag(_PREFIXES[match["letter"].upper()], label, match.start("letter"))
 
 
 def trimmed(text: str, start: int, end: int) -> Span:
     """Returns a span without the white space at its ends."""
-    piece = text[start:end]
-    start = end - len(piece.lstrip())
-    return start, start + len(piece.strip())
+    span = text[start:end]
+    start = end - len(span.lstrip())
+    return start, start + len(span.strip())
 
 
 def entity_f1(predicted: Iterable[Iterable[object]], gold: Iterable[Iterable[object]]) -> float:

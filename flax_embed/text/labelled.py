@@ -12,6 +12,7 @@ from typing import Any, Self
 from flax_embed._base.errors import InputError
 from flax_embed._base.files import read_lines, suffix
 from flax_embed._base.options import LabelledTask
+from flax_embed._base.outputs import OUTPUTS
 from flax_embed.text import labels
 from flax_embed.text.columns import Columns
 from flax_embed.text.conll import CONLL_SUFFIXES, read_conll
@@ -27,14 +28,14 @@ Text = str | tuple[str, str]
 
 @dataclasses.dataclass(frozen=True)
 class LabelledTexts:
-    """A table's texts or pairs, each with its label as written and its row's number."""
+    """A data file's texts or pairs, each with its label as written and its record's number."""
 
     path: Path
     columns: Mapping[str, str]
     texts: list[Text]
     labels: list[str]
-    rows: list[int]
-    place_of_row: Callable[[int], str]
+    records: list[int]
+    locate_record: Callable[[int], str]
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -50,8 +51,8 @@ class LabelledTexts:
         return labels.guess_task(self.labels, self.place)
 
     def place(self, index: int) -> str:
-        """Spells where an example is, for a message."""
-        return self.place_of_row(self.rows[index])
+        """Says where an example is, for a message."""
+        return self.locate_record(self.records[index])
 
     def classes(self) -> set[str]:
         """Returns the labels' names."""
@@ -62,17 +63,12 @@ class LabelledTexts:
         *rest, last = values = labels.numbers(self.labels, self.place)
         is_sum = len(rest) > 1 and last and math.isclose(last, sum(rest), rel_tol=1e-4)
         if is_sum and _TOTAL.fullmatch("".join(self.texts[-1])):
-            raise InputError(f"{self.place(-1)}, is the total of the rows above it. Delete it.")
+            raise InputError(f"{self.place(-1)}, is the total of those above it. Delete it.")
         return values
 
     def subset(self, indices: Sequence[int]) -> Self:
         """Returns some of the examples."""
-        return dataclasses.replace(
-            self,
-            texts=[self.texts[i] for i in indices],
-            labels=[self.labels[i] for i in indices],
-            rows=[self.rows[i] for i in indices],
-        )
+        return _subset(self, indices, "texts", "labels", "records")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +94,7 @@ class TaggedSentences:
     def classes(self) -> set[str]:
         """Returns the tags' names. Entity tags that differ only in case are an error."""
         names = sorted(set(itertools.chain.from_iterable(self.tags)))
-        if Scheme(names).has_places:
+        if Scheme(names).marks_boundaries:
             labels.class_names(names, lambda _: f"A sentence of {self.path}")
         return set(names)
 
@@ -109,95 +105,94 @@ class TaggedSentences:
 
     def subset(self, indices: Sequence[int]) -> Self:
         """Returns some of the sentences."""
-        return dataclasses.replace(
-            self, words=[self.words[i] for i in indices], tags=[self.tags[i] for i in indices]
-        )
+        return _subset(self, indices, "words", "tags")
 
 
 Labelled = LabelledTexts | TaggedSentences
 
 
+def _subset(data: Any, indices: Sequence[int], *fields: str) -> Any:
+    chosen = {name: [getattr(data, name)[i] for i in indices] for name in fields}
+    return dataclasses.replace(data, **chosen)
+
+
 def read_labelled(
     path: Path, columns: Columns, *, task: LabelledTask | None = None, encoding: str = "utf-8"
 ) -> Labelled:
-    """Reads a table or a CoNLL file. Without a `task`, its name and its cells say what it holds."""
-    if suffix(path) in TYPED_SUFFIXES and task in (None, "tagging"):
-        table = Table(path, columns, encoding)
-        if task or _holds_lists(table, _of_words(columns)):
-            return _tagged_table(path, table.with_columns(_of_words(columns)))
-        return _labelled_table(path, table)
-    if task == "tagging" or (task is None and suffix(path) in CONLL_SUFFIXES):
+    """Reads a data file or a CoNLL file. Without a `task`, its name and cells say what it holds."""
+    tagged = suffix(path) in CONLL_SUFFIXES if task is None else OUTPUTS[task].per_token
+    typed = suffix(path) in TYPED_SUFFIXES
+    if tagged and not typed:
         words, tags, taken = read_conll(path, encoding, columns)
         return TaggedSentences(path, taken, words, tags, by_character(words))
-    return _labelled_table(path, Table(path, columns, encoding))
+    table = Table(path, columns, encoding)
+    if tagged or (typed and task is None and _holds_lists(table)):
+        return _tagged_table(path, _of_words(table))
+    return _labelled_table(path, table)
 
 
-def _of_words(columns: Columns) -> Columns:
-    """Returns the same wishes, for a table whose cells are lists of words and of tags."""
+def _of_words(table: Table) -> Table:
+    """Returns the same data, with lists of words and of tags in place of texts and labels."""
     roles = {"text": "words", "label": "tags"}
-    return Columns(
-        {new: columns.named[old] for old, new in roles.items() if old in columns.named},
-        {new: columns.trained[old] for old, new in roles.items() if old in columns.trained},
-    )
+    named = {roles[role]: name for role, name in table.columns.named.items() if role in roles}
+    trained = {roles[role]: name for role, name in table.columns.trained.items() if role in roles}
+    return table.with_columns(Columns(named, trained))
 
 
-def _holds_lists(table: Table, columns: Columns) -> bool:
-    """Whether each wanted column has lists, of the same length in a row."""
-    found = columns.find(table.header)
-    if len(found) < len(columns.named):
-        return False
-    first = [table.sample(name)[:1] for name in found.values()]
-    return all(cell and isinstance(cell[0], list) for cell in first) and (
-        len({len(cell[0]) for cell in first}) == 1
-    )
+def _holds_lists(table: Table) -> bool:
+    """Whether the first record has a list of words and, if labels are wanted, as many tags."""
+    columns = _of_words(table).columns
+    first = [c for name in columns.find(table.header).values() for c in table.sample(name)[:1]]
+    lengths = [len(cell) for cell in first if isinstance(cell, list)]
+    return len(lengths) == len(columns.named) and len(set(lengths)) == 1
 
 
 def _words(table: Table, number: int, cell: Any, role: str) -> list[str]:
     if not isinstance(cell, list):
-        raise InputError(f"{table.place(number)}, needs a list of {role}, got {cell!r:.60}.")
+        raise InputError(f"{table.locate(number)}, needs a list of {role}, got {cell!r:.60}.")
     return [table.text(word, number, role) or " " for word in cell]
 
 
 def _tagged_table(path: Path, table: Table) -> TaggedSentences:
     table.announce()
     names = {str(i): name for i, name in enumerate(table.class_names(table.names["tags"]))}
-    words, tags = [], []
+    sentences = []
     for number, cells in table:
-        row = [_words(table, number, cells[role], role) for role in ("words", "tags")]
-        if len(row[0]) != len(row[1]) or " " in row[1]:
-            raise InputError(
-                f"{table.place(number)}, has {len(row[0])} words and "
-                f"{len(row[1]) - row[1].count(' ')} tags."
-            )
-        if row[0]:
-            words.append(row[0])
-            tags.append([names.get(tag, tag) for tag in row[1]])
-    if not words:
+        words = _words(table, number, cells["words"], "words")
+        tags = _words(table, number, cells["tags"], "tags")
+        if len(words) != len(tags) or " " in tags:
+            count = len(tags) - tags.count(" ")
+            raise InputError(f"{table.locate(number)}, has {len(words)} words and {count} tags.")
+        if words:
+            sentences.append((words, [names.get(tag, tag) for tag in tags]))
+    if not sentences:
         raise InputError(f"{path} has no sentences.")
+    all_words, all_tags = map(list, zip(*sentences, strict=True))
     columns = {"text": table.names["words"], "label": table.names["tags"]}
-    return TaggedSentences(path, columns, words, tags, by_character(words))
+    return TaggedSentences(path, columns, all_words, all_tags, by_character(all_words))
 
 
 def _labelled_table(path: Path, table: Table) -> LabelledTexts:
     if not table.header:
-        raise InputError(f"{path} has no rows.")
+        raise InputError(f"{path} has no records.")
     table.announce()
-    data = LabelledTexts(path, table.names, [], [], [], table.place)
+    data = LabelledTexts(path, table.names, [], [], [], table.locate)
     for number, cells in table:
         if isinstance(cells["label"], list):
             raise InputError(
-                f"{table.place(number)}, needs one label, got {cells['label']!r:.60}. "
+                f"{table.locate(number)}, needs one label, got {cells['label']!r:.60}. "
                 "Multi-label training is not supported."
             )
-        text, label = _text(cells), table.text(cells["label"], number, "label")
+        text = _text(cells)
+        label = table.text(cells["label"], number, "label")
         if label:
             data.texts.append(text)
             data.labels.append(labels.tidy(label))
-            data.rows.append(number)
+            data.records.append(number)
         elif any(text):
-            raise InputError(f"{table.place(number)}, needs one label, got {cells['label']!r}.")
+            raise InputError(f"{table.locate(number)}, needs one label, got {cells['label']!r}.")
     if not data.texts:
-        raise InputError(f"{path} has no rows.")
+        raise InputError(f"{path} has no records.")
     if not any(map(any, data.texts)):
         raise InputError(f"{path} has no text in its text column.")
     return data
@@ -208,7 +203,7 @@ def _text(cells: dict[str, str]) -> Text:
 
 
 class Texts:
-    """A text for each row of a table, sentence of tagged data, or line, blank ones too.
+    """A text for each record of a data file, sentence of tagged data, or line, blank ones too.
 
     Files are read afresh each time that they are iterated over.
     """
@@ -222,12 +217,12 @@ class Texts:
             if given := [name for name in columns.named.values() if name is not None]:
                 raise InputError(
                     f"{data} is read as a text on each line, so it has no column {given[0]!r}. "
-                    "If it is a table, name it .csv or .tsv."
+                    "If it has columns, name it .csv or .tsv."
                 )
             if "pair" in columns.trained:
                 raise InputError(
                     f"The model was trained on pairs, and {data} has one text on each line. Give "
-                    f"it a table with the columns {list(columns.trained.values())}."
+                    f"it a CSV file with the columns {list(columns.trained.values())}."
                 )
             self._read = lambda: read_lines(data, encoding)
         else:
@@ -246,11 +241,11 @@ def _table_texts(data: Any, columns: Columns, encoding: str) -> Callable[[], Ite
     table = Table(data, columns, encoding)
     typed = not isinstance(data, Path) or suffix(data) in TYPED_SUFFIXES
     text = columns.find(table.header).get("text")
-    if typed and (text is None or any(isinstance(cell, list) for cell in table.sample(text)[:1])):
-        lists = table.with_columns(_of_words(columns))
-        if _holds_lists(lists, _of_words(columns)):
-            lists.announce()
-            return lambda: _sentences([_words(lists, n, c["words"], "words") for n, c in lists])
+    first = table.sample(text)[:1] if typed and text is not None else []
+    if typed and all(isinstance(cell, list) for cell in first) and _holds_lists(table):
+        lists = _of_words(table)
+        lists.announce()
+        return lambda: _sentences([_words(lists, n, c["words"], "words") for n, c in lists])
     if table.header:
         table.announce()
     return lambda: (_text(cells) for _, cells in table)

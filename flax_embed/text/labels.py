@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from flax_embed._base.errors import InputError
 from flax_embed._base.options import LabelledTask
 
-Place = Callable[[int], str]
+Locate = Callable[[int], str]
 """From a label's index to where it stands in its file."""
 
 _MOST_CLASSES = 50  # More whole numbers than this may be quantities.
@@ -31,22 +31,22 @@ def tidy(label: str) -> str:
     return narrow if _NUMBER.fullmatch(narrow) else label
 
 
-def guess_task(labels: Sequence[str], place: Place) -> LabelledTask:
-    """Returns the task that the labels leave no doubt about, or raises."""
+def guess_task(labels: Sequence[str], locate: Locate) -> LabelledTask:
+    """Returns the task if the labels are unambiguous, or raises."""
     counts = collections.Counter(labels)
-    if strays := [label for label in counts if not _NUMBER.fullmatch(label)]:
-        _refuse_several(labels, place)
+    if others := [label for label in counts if not _NUMBER.fullmatch(label)]:
+        _refuse_several(labels, locate)
         quantities = [label for label in counts if _NUMBER.fullmatch(label) or _is_quantity(label)]
         if 2 * sum(counts[label] for label in quantities) < len(labels):
             if len(counts) > max(len(labels) / 2, 20):
                 raise InputError(
-                    f"{place(0)} and below: most labels, such as {labels[0][:40]!r}, occur once, "
+                    f"{locate(0)} and below: most labels, such as {labels[0][:40]!r}, occur once, "
                     "so they seem to be no classes. Name their column with `label_column`, write "
                     "quantities as plain numbers, or pass `task='classification'`."
                 )
             return "classification"
         codes = all(re.fullmatch(r"[+-]?\d+", label) for label in quantities)
-        if codes and len(quantities) <= _MOST_CLASSES and not any(map(_MISSING.fullmatch, strays)):
+        if codes and len(quantities) <= _MOST_CLASSES and not any(map(_MISSING.fullmatch, others)):
             return "classification"  # Such as 1, 2, 3 and "other".
         return "regression"  # `numbers` then names the stray cell.
 
@@ -60,7 +60,7 @@ def guess_task(labels: Sequence[str], place: Place) -> LabelledTask:
     if len(values) > _MOST_CLASSES and len(labels) < 5 * len(values) and not consecutive:
         return "regression"
     raise InputError(
-        f"{place(0)} and below: the labels are {len(values):,} whole numbers from "
+        f"{locate(0)} and below: the labels are {len(values):,} whole numbers from "
         f"{min(values):.0f} to {max(values):.0f}, which could be classes or quantities. "
         "Pass `task='classification'` or `task='regression'`."
     )
@@ -70,13 +70,10 @@ def _is_quantity(label: str) -> bool:
     return bool(_QUANTITY.fullmatch(unicodedata.normalize("NFKC", label).replace("−", "-")))
 
 
-def _refuse_several(labels: Sequence[str], place: Place) -> None:
+def _refuse_several(labels: Sequence[str], locate: Locate) -> None:
     """A cell holds several labels if it has a bar, or a part that also stands elsewhere."""
     cells = {label: unicodedata.normalize("NFKC", label) for label in dict.fromkeys(labels)}
-    parts = {
-        label: [part.strip(" '\"[]()") for part in _SEPARATOR.split(cell)]
-        for label, cell in cells.items()
-    }
+    parts = {k: [part.strip(" '\"[]()") for part in _SEPARATOR.split(cells[k])] for k in cells}
     positions = collections.defaultdict(set)
     for names in parts.values():
         for position, name in enumerate(names):
@@ -88,44 +85,40 @@ def _refuse_several(labels: Sequence[str], place: Place) -> None:
         numbers = len(names) > 2 and all(map(str.isdigit, names))
         moving = len(names) > 1 and any(len(positions[name]) > 1 for name in names)
         joined = _JOINER.split(label)
-        if (
-            "|" in cells[label]
-            or numbers
-            or moving
-            or (len(joined) > 1 and cells.keys() >= set(joined))
-        ):
+        compound = len(joined) > 1 and cells.keys() >= set(joined)
+        if "|" in cells[label] or numbers or moving or compound:
             raise InputError(
-                f"{place(labels.index(label))}: {label!r} looks like several labels, and "
+                f"{locate(labels.index(label))}: {label!r} looks like several labels, and "
                 "multi-label training is not supported. If each cell names one class, pass "
                 "`task='classification'`."
             )
 
 
-def class_names(labels: Sequence[str], place: Place) -> set[str]:
+def class_names(labels: Sequence[str], locate: Locate) -> set[str]:
     """Returns the distinct labels. Two that look like one name typed two ways are an error."""
-    spellings: dict[str, str] = {}
+    variants: dict[str, str] = {}
     for label in dict.fromkeys(labels):
         folded = re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", label).casefold())
-        if spellings.setdefault(folded, label) != label:
+        if variants.setdefault(folded, label) != label:
             raise InputError(
-                f"{place(labels.index(label))}, has the label {label!r}, and an earlier one "
-                f"{spellings[folded]!r}. Spell them alike, or clearly apart."
+                f"{locate(labels.index(label))}, has the label {label!r}, and an earlier one "
+                f"{variants[folded]!r}. Spell them alike, or clearly apart."
             )
-    return set(spellings.values())
+    return set(variants.values())
 
 
-def numbers(labels: Sequence[str], place: Place) -> list[float]:
+def numbers(labels: Sequence[str], locate: Locate) -> list[float]:
     """Returns the labels as numbers. A comma marks decimals unless it may group thousands."""
     for index, label in enumerate(labels):
         if not _NUMBER.fullmatch(label) or not math.isfinite(float(label.replace(",", "."))):
             raise InputError(
-                f"{place(index)}: the label {label!r} is not a plain number. Correct or delete it; "
-                "or, if the labels are names, pass `task='classification'`."
+                f"{locate(index)}: the label {label!r} is not a plain number. Correct or delete "
+                "it; or, if the labels are names, pass `task='classification'`."
             )
     commas = [label for label in labels if "," in label]
     if commas and all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", label) for label in commas):
         raise InputError(
-            f"{place(labels.index(commas[0]))}: the comma in {commas[0]!r} may mark decimals or "
+            f"{locate(labels.index(commas[0]))}: the comma in {commas[0]!r} may mark decimals or "
             "thousands. Write the numbers with a decimal point and no grouping."
         )
     return [float(label.replace(",", ".")) for label in labels]

@@ -23,19 +23,20 @@ def find_files(paths: Sequence[Path], check_table: Callable[[Path], object]) -> 
       paths: Files and folders.
       check_table: Raises `InputError` for a CSV or TSV file without a text column.
     """
-    found = [_in_folder(path, check_table) if path.is_dir() else [path] for path in paths]
+    found = [f for p in paths for f in (_in_folder(p, check_table) if p.is_dir() else [p])]
     distinct: dict[Path, Path] = {}
-    for files in found:
-        for file in files:
-            check_file(file)
-            distinct.setdefault(file.resolve(), file)
-    if repeats := sum(map(len, found)) - len(distinct):
+    for file in found:
+        check_file(file)
+        distinct.setdefault(file.resolve(), file)
+    if repeats := len(found) - len(distinct):
         logger.info("Left out %d links to, or repeats of, files that are read already", repeats)
     return list(distinct.values())
 
 
 def _in_folder(folder: Path, check_table: Callable[[Path], object]) -> list[Path]:
-    files, others, refusals = [], [], []
+    files = []
+    others = []
+    refusals = []
     for file in sorted(_walk(folder)):
         if suffix(file) in _TEXT_SUFFIXES:
             files.append(file)
@@ -48,12 +49,14 @@ def _in_folder(folder: Path, check_table: Callable[[Path], object]) -> list[Path
         else:
             others.append(file)
     if refusals and all(file.stem.lower() == "readme" for file in files):
-        raise refusals[0]  # The tables must be the corpus.
+        raise refusals[0]  # The CSV files must be the corpus.
     if not files:
         suffixes = ", ".join(_TEXT_SUFFIXES + _DELIMITED_SUFFIXES)
         raise InputError(f"{folder} holds no {suffixes} file. Name other files one by one.")
     if refusals:
-        logger.warning("Left out %d tables that give no text. %s", len(refusals), refusals[0])
+        logger.warning(
+            "Left out %d CSV or TSV files that give no text. %s", len(refusals), refusals[0]
+        )
     if others:
         logger.warning("Left out %d files of other types, such as %s", len(others), others[0])
     return files

@@ -23,11 +23,28 @@ Block = tuple[list[bytes], np.ndarray]
 
 
 def read_word_vectors(path: PathLike) -> tuple[list[str], np.ndarray]:
-    """Returns the words of a vector file, plain or gzip, and a float32 table with a row for each.
+    """Reads GloVe, word2vec or fastText `.vec` vectors, for `init.from_vectors`.
 
-    A name ending in `.bin` is word2vec's binary format; any other is text, with or without a first
-    line of counts. Of a repeated word the first vector is kept. Words are UTF-8; since word2vec
-    cuts long words in mid-character, a broken character reads as U+FFFD.
+    Of a repeated word the first vector is kept. Words are UTF-8; since word2vec cuts long words in
+    mid-character, a broken character reads as U+FFFD.
+
+    Args:
+      path: A file, which may be compressed. A name ending in `.bin` is word2vec's binary format;
+        any other is text, with or without a first line of counts.
+
+    Returns:
+      The words, and their float32 vectors with shape `(words, features)`.
+
+    Raises:
+      InputError: If the file is incomplete, or an entry is not a word and finite numbers.
+
+    Example:
+      >>> import tempfile
+      >>> with tempfile.TemporaryDirectory() as folder:
+      ...     _ = Path(folder, "glove.txt").write_text("cat 1 0\\ndog 0.5 2")
+      ...     words, vectors = read_word_vectors(Path(folder, "glove.txt"))
+      >>> words, vectors.tolist()
+      (['cat', 'dog'], [[1.0, 0.0], [0.5, 2.0]])
     """
     path = Path(path)
     with open_bytes(path) as file:
@@ -35,9 +52,8 @@ def read_word_vectors(path: PathLike) -> tuple[list[str], np.ndarray]:
         while top.isspace() and (line := file.readline()):
             top += line
         lines = top.splitlines()  # `readline` does not stop at a lone carriage return.
-        number, first = next(
-            ((n, line) for n, line in enumerate(lines, 1) if line.strip()), (0, b"")
-        )
+        filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip())
+        number, first = next(filled, (0, b""))
         if first.startswith(_FASTTEXT_MODEL):
             raise InputError(f"{path} is a whole fastText model. Use its `.vec` file.")
         if b"\0" in first:
@@ -46,16 +62,15 @@ def read_word_vectors(path: PathLike) -> tuple[list[str], np.ndarray]:
         promised, width = map(int, header.groups()) if header else (None, _width(first))
         if suffix(path) == ".bin" and promised is not None:
             blocks = [_binary(file.read(), path, promised, width)]
-        elif header:
-            blocks = list(_text(file, lines[number:], path, width, number + 1))
         else:
-            blocks = list(_text(file, lines, path, width, 1))
+            skipped = number if header else 0
+            blocks = list(_text(file, lines[skipped:], path, width, skipped + 1))
     words = [word.decode(errors="replace") for block, _ in blocks for word in block]
     if promised not in (None, len(words)):
         raise InputError(f"{path} promises {promised:,} words but ends after entry {len(words):,}.")
     if not words:
         raise InputError(f"{path} holds no vectors.")
-    table = np.concatenate([rows for _, rows in blocks])
+    table = np.concatenate([vectors for _, vectors in blocks])
     firsts = dict(zip(reversed(words), range(len(words) - 1, -1, -1), strict=True))
     if len(firsts) == len(words):
         return words, table
@@ -74,7 +89,8 @@ def _text(
 ) -> Iterator[Block]:
     while lines := lines + b"".join(file.readlines(_BLOCK_BYTES)).splitlines():
         yield _parse_quickly(lines, width) or _parse_carefully(lines, path, width, number)
-        number, lines = number + len(lines), []
+        number += len(lines)
+        lines = []
 
 
 def _parse_quickly(lines: list[bytes], width: int) -> Block | None:
@@ -97,34 +113,37 @@ def _parse_quickly(lines: list[bytes], width: int) -> Block | None:
     if not (width > 0 and len(table)):
         return None
     numbers = table.drop_columns("0").to_batches()
-    rows = np.concatenate([batch.to_tensor().to_numpy() for batch in numbers if len(batch)])
-    return (table["0"].to_pylist(), rows) if np.isfinite(rows).all() else None
+    vectors = np.concatenate([batch.to_tensor().to_numpy() for batch in numbers if len(batch)])
+    return (table["0"].to_pylist(), vectors) if np.isfinite(vectors).all() else None
 
 
 def _parse_carefully(lines: list[bytes], path: Path, width: int, start: int) -> Block:
     """Takes tabs, and words with spaces inside as GloVe 840B has, or says which line is wrong."""
-    words, rows = [], []
+    words = []
+    vectors = []
     for number, line in enumerate(lines, start):
         if not line.strip():
             continue
         word, *cells = line.rsplit(None, max(width, 1))
         try:
-            row = np.array(cells, np.float32)
+            vector = np.array(cells, np.float32)
         except ValueError:
-            row = np.empty(0, np.float32)
+            vector = np.empty(0, np.float32)
         surplus = re.search(rb"\s[-+]?\d*[.,]?\d+(e[-+]?\d+)?$", word, re.IGNORECASE)
-        if len(row) != width or not width or surplus or not np.isfinite(row).all():
+        if len(vector) != width or not width or surplus or not np.isfinite(vector).all():
             raise InputError(
                 f"{path}, line {number}, is not a word and {width} finite numbers: "
                 f"{line[:60].decode(errors='replace').strip()!r}."
             )
         words.append(word)
-        rows.append(row)
-    return words, np.array(rows, np.float32).reshape(len(rows), max(width, 0))
+        vectors.append(vector)
+    return words, np.array(vectors, np.float32).reshape(len(vectors), max(width, 0))
 
 
 def _binary(data: bytes, path: Path, count: int, width: int) -> Block:
-    words, rows, start = [], [], 0
+    words = []
+    vectors = []
+    start = 0
     view = memoryview(data)
     for entry in range(1, count + 1):
         space = data.find(b" ", start)
@@ -132,11 +151,11 @@ def _binary(data: bytes, path: Path, count: int, width: int) -> Block:
         if space < 0 or end > len(data):
             raise InputError(f"{path} ends inside entry {entry:,} of {count:,}.")
         words.append(data[start:space].lstrip(b"\n"))
-        rows.append(view[space + 1 : end])
+        vectors.append(view[space + 1 : end])
         start = end
     if data[start:].strip():
         raise InputError(f"{path} goes on after its {count:,} entries. If it is text, rename it.")
-    table = np.frombuffer(b"".join(rows), "<f4").reshape(count, width)
+    table = np.frombuffer(b"".join(vectors), "<f4").reshape(count, width)
     if (bad := np.flatnonzero(~np.isfinite(table).all(1))).size:
         raise InputError(f"{path}, entry {bad[0] + 1:,}, holds a number that is not finite.")
     return words, table
@@ -151,7 +170,7 @@ def write_word_vectors(path: Path, words: Sequence[str], table: np.ndarray) -> l
     if kind not in _HOLDS_VECTORS:
         raise InputError(f"{path} must end in .npy, .txt, .vec or .tsv.")
     check_replaceable(path, "a vector file", _HOLDS_VECTORS[kind])
-    # White space would end a word or a line, so it is spelled out.
+    # White space would end a word or a line, so it is escaped.
     words = [re.sub(r"\s", lambda match: f"\\u{ord(match[0]):04x}", word) for word in words]
     written = [path]
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -164,8 +183,8 @@ def write_word_vectors(path: Path, words: Sequence[str], table: np.ndarray) -> l
         else:
             file.write(b"%d %d\n" % table.shape)
             numbers = b" %.9g" * table.shape[1] + b"\n"
-            for word, row in zip(words, table, strict=True):
-                file.write(word.encode() + numbers % tuple(row.tolist()))
+            for word, vector in zip(words, table, strict=True):
+                file.write(word.encode() + numbers % tuple(vector.tolist()))
     return written
 
 
@@ -177,8 +196,8 @@ def _write_labels(vectors: Path, words: Sequence[str]) -> Path:
 
     def holds_labels(path: Path) -> bool:
         old = path.read_text(encoding="utf-8")
-        rows = vectors.read_bytes().count(b"\n") if vectors.exists() else None
-        return old == text or (old.count("\n") == rows and not re.search(r"[ \t]", old))
+        count = vectors.read_bytes().count(b"\n") if vectors.exists() else None
+        return old == text or (old.count("\n") == count and not re.search(r"[ \t]", old))
 
     check_replaceable(path, f"the list of tokens for {vectors.name}", holds_labels)
     write_text(path, text)

@@ -41,7 +41,7 @@ def join_words(
     """Returns a sentence and its words' spans. Chinese, Japanese and Thai take no spaces.
 
     Args:
-      words: None is empty.
+      words: Its words, none of which is empty.
       characters: The file is tagged `by_character`, so "N", "B", "A" make one word.
       tight: Punctuation touches its word, as in print.
       spaced: All words have a space between them, whatever else is asked.
@@ -50,7 +50,9 @@ def join_words(
     ('在New York工作', 'Hi, Al')
     """
     unspaced = characters or 2 * sum(_takes_no_space(word[0]) for word in words) >= len(words)
-    parts, spans, end = [], [], 0
+    parts = []
+    spans = []
+    end = 0
     for before, word in zip([None, *words], words, strict=False):
         if before is not None:
             sides = _takes_no_space(before[-1]), _takes_no_space(word[0])
@@ -75,18 +77,17 @@ def tagged_words(
     at every token: to some tokenizers "Paris." or a whole Chinese clause is one word. Tokens that
     share a character stay together.
     """
-    places: list[int] = []
     spans: list[Span] = []
-    for place, span in enumerate(offsets):
+    firsts: list[int] = []
+    for token, span in enumerate(offsets):
         start, end = trimmed(text, *span)  # Some tokens take in the spaces round them.
         first, last = spans[-1] if spans else (0, 0)
-        divides = (
-            first < last and start < end and any(map(_stands_alone, text[start - 1 : start + 1]))
-        )
-        if not spans or (start >= last and (place in word_starts or divides)):
-            places.append(place)
+        both_visible = first < last and start < end
+        divides = both_visible and any(map(_stands_alone, text[start - 1 : start + 1]))
+        if not spans or (start >= last and (token in word_starts or divides)):
+            firsts.append(token)
             spans.append((start, end))
         elif start < end:
             spans[-1] = (first if first < last else start, max(last, end))
     kept = [index for index, (start, end) in enumerate(spans) if start < end]
-    return [places[index] for index in kept], [spans[index] for index in kept]
+    return [firsts[index] for index in kept], [spans[index] for index in kept]

@@ -118,13 +118,13 @@ def test_a_broken_link_or_an_unreadable_subfolder_is_an_error(tmp_path, monkeypa
         fe.Corpus(tmp_path)
 
 
-def test_a_folder_gives_the_tables_that_have_a_text_column(tmp_path, caplog):
+def test_a_folder_gives_the_csv_files_that_have_a_text_column(tmp_path, caplog):
     write(tmp_path, {"a.csv": "id,text\n1,a", "b.tsv": "text\nb", "sizes.csv": "id,size\n1,2"})
     assert documents(tmp_path) == ["a", "b"]
     assert "sizes.csv" in caplog.text
 
 
-def test_a_readme_is_not_taken_for_the_corpus_that_its_table_holds(tmp_path):
+def test_a_readme_is_not_taken_for_the_corpus_that_its_csv_file_holds(tmp_path):
     write(tmp_path, {"README.md": "About", "train.csv": "id,abstract\n1,a"})
     with pytest.raises(fe.InputError, match="`text_column"):
         fe.Corpus(tmp_path)

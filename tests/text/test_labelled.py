@@ -38,7 +38,7 @@ def read(folder, name, content, **columns):
         ),
     ],
 )
-def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name, content):
+def test_a_data_file_reads_the_same_however_it_was_saved(tmp_path, name, content):
     table = read(tmp_path, name, content)
     assert (table.texts, table.labels, table.task) == (
         ['good, "fun"', "bad"],
@@ -47,7 +47,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name, content):
     )
 
 
-def test_an_unquoted_tsv_keeps_its_quote_marks_and_its_rows(tmp_path):
+def test_an_unquoted_tsv_keeps_its_quote_marks_and_its_records(tmp_path):
     assert read(tmp_path, "a.tsv", 'label\ttext\n0\t"Go\n1\ton," he said "so"\n').texts == [
         '"Go',
         'on," he said "so"',
@@ -104,7 +104,7 @@ def test_one_stray_cell_does_not_turn_scores_into_classes(tmp_path):
         ("a.csv", 'text,label\n"a,1\nb,1\n', "line 2"),
         ("a.csv", "text,label\na,\n", "line 2, needs one label"),
         ("a.csv", "text,text,label\na,b,1\n", "two columns"),
-        ("a.csv", "text,label\n", "no rows"),
+        ("a.csv", "text,label\n", "no records"),
         ("a.csv", "", "no header"),
         ("a.csv", "text,label\n,1\n", "no text"),
         ("a.parquet", "text", "not a Parquet"),
@@ -115,7 +115,7 @@ def test_one_stray_cell_does_not_turn_scores_into_classes(tmp_path):
         ("a.txt", "Paris\tB-LOC\nis\tO\n", "`task=.tagging.`"),
     ],
 )
-def test_bad_tables_are_named_with_the_cause(tmp_path, name, content, message):
+def test_bad_data_files_are_named_with_the_cause(tmp_path, name, content, message):
     with pytest.raises(fe.InputError, match=message):
         read(tmp_path, name, content)
 
@@ -161,12 +161,12 @@ def test_the_columns_that_are_taken_are_said(tmp_path, caplog, header, row, expe
         ("text,label\na,1\nlabel,text\n2,b\n", "line 3, is a second header"),
     ],
 )
-def test_a_column_that_is_in_doubt_is_asked_for(tmp_path, content, message):
+def test_an_ambiguous_column_is_asked_for(tmp_path, content, message):
     with pytest.raises(fe.InputError, match=message):
         read(tmp_path, "a.csv", content)
 
 
-def test_a_named_column_settles_the_doubt(tmp_path):
+def test_a_named_column_settles_the_ambiguity(tmp_path):
     assert read(tmp_path, "a.csv", "review,content,label\na,b,1\n", text="content").texts == ["b"]
 
 
@@ -193,7 +193,7 @@ def with_labels(folder, labels):
         (range(1000, 9000, 37), "regression"),
     ],
 )
-def test_labels_that_leave_no_doubt_give_the_task(tmp_path, labels, task):
+def test_unambiguous_labels_give_the_task(tmp_path, labels, task):
     assert with_labels(tmp_path, labels).task == task
 
 
@@ -216,7 +216,7 @@ def test_labels_that_leave_no_doubt_give_the_task(tmp_path, labels, task):
         (["['a', 'b']", "['b']"], "line 2.*several"),
     ],
 )
-def test_labels_that_are_in_doubt_are_an_error(tmp_path, labels, message):
+def test_ambiguous_labels_are_an_error(tmp_path, labels, message):
     table = with_labels(tmp_path, labels)
     with pytest.raises(fe.InputError, match=message):
         table.numbers() if table.task == "regression" else None
@@ -239,6 +239,6 @@ def test_a_json_label_that_is_not_one_value_is_named(tmp_path, label, message):
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-def test_a_json_array_is_a_table(tmp_path, indent):
+def test_a_json_array_holds_records(tmp_path, indent):
     records = [{"text": "a", "label": "x"}, {"text": "b", "label": "y"}]
     assert read(tmp_path, "a.json", json.dumps(records, indent=indent)).texts == ["a", "b"]

@@ -117,7 +117,7 @@ def test_a_sentence_is_written_as_its_script_is(tmp_path, content, expected):
         "X X X X",
     ],
 )
-def test_a_wrong_span_scores_nothing_in_any_spelling(tags):
+def test_a_wrong_span_scores_nothing_in_any_scheme(tags):
     gold, scheme = tags.split(), Scheme(tags.split())
     assert [entity[1:] for entity in scheme.entities(gold)] == [(0, 3)]
     assert entity_f1([scheme.entities([*gold[:3], "O"])], [scheme.entities(gold)]) == 0

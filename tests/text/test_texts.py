@@ -58,7 +58,7 @@ def test_each_input_gives_one_text(tmp_path, name, content, expected):
     st.sampled_from([",", ";"]),
     st.sampled_from(["\n", "\r\n"]),
 )
-def test_rows_are_those_of_pandas(tmp_path_factory, rows, width, delimiter, end):
+def test_records_are_the_rows_of_pandas(tmp_path_factory, rows, width, delimiter, end):
     content = io.StringIO()
     writer = csv.writer(content, delimiter=delimiter, lineterminator=end, quoting=csv.QUOTE_ALL)
     writer.writerows(row[:width] for row in [["text", "x", "y"], *rows])

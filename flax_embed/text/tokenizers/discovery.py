@@ -22,12 +22,13 @@ def unknown_characters(
 ) -> list[str]:
     """Returns the characters that become the unknown token, commonest first."""
     counts = count_characters(sample).most_common()
-    common = [character for character, count in counts if count >= min_frequency]
-    return [
-        c
-        for c, ids in zip(common, tokenizer.encode(common), strict=True)
-        if tokenizer.unk_id in ids
-    ]
+    return unknown_among(tokenizer, [c for c, count in counts if count >= min_frequency])
+
+
+def unknown_among(tokenizer: Tokenizer, texts: Sequence[str]) -> list[str]:
+    """Returns the texts that give the unknown token."""
+    encoded = zip(texts, tokenizer.encode(texts), strict=True)
+    return [text for text, ids in encoded if tokenizer.unk_id in ids]
 
 
 def best_words(
@@ -39,31 +40,33 @@ def best_words(
     savings = word_savings(tokenizer, sample, min_frequency)
     if tokenizer.kind != "unigram":  # There, the text after an added word costs a token more.
         savings |= _chinese_savings(tokenizer, sample, count, min_frequency)
-    # The model has a piece for such a word already, which only a user's term is worth doubling.
-    return [word for word in _top(savings, count) if not spells_an_ending(tokenizer, word)]
+    # The model has a subword for such a word already, which only a user's term is worth doubling.
+    return [word for word in top_words(savings, count) if not spells_an_ending(tokenizer, word)]
 
 
-def _top(savings: dict[str, int], count: int) -> list[str]:
+def top_words(savings: dict[str, int], count: int) -> list[str]:
+    """Returns up to `count` words that save tokens: the most first, then alphabetically."""
     return sorted((w for w in savings if savings[w] > 0), key=lambda w: (-savings[w], w))[:count]
 
 
 def word_savings(tokenizer: Tokenizer, sample: Sequence[str], min_frequency: int) -> dict[str, int]:
     """Returns how many tokens each frequent spaced word would save, were it one token."""
-    normalizer, counts = tokenizer.backend.normalizer, Counter[str]()
+    counts = Counter[str]()
     for word, count in Counter(itertools.chain.from_iterable(map(_WORD.findall, sample))).items():
-        word = word if tokenizer.byte_level else word.lstrip()
-        counts[word if normalizer is None else normalizer.normalize_str(word)] += count
+        counts[tokenizer.normalize(word if tokenizer.byte_level else word.lstrip())] += count
     words = [w for w in counts if counts[w] >= min_frequency and not is_unspaced(w)]
-    return {
-        w: counts[w] * (len(ids) - 1) for w, ids in zip(words, tokenizer.encode(words), strict=True)
-    }
+    encoded = zip(words, tokenizer.encode(words), strict=True)
+    return {word: counts[word] * (len(ids) - 1) for word, ids in encoded}
 
 
 def _chinese_savings(
     tokenizer: Tokenizer, sample: Sequence[str], count: int, min_frequency: int
 ) -> dict[str, int]:
-    """Byte-pair merges propose words. Since these compete for the same characters, they are thinned
-    in rounds, each judged by the tokens that would be needed without it."""
+    """As `word_savings`, for the Chinese words that byte-pair merges propose.
+
+    These compete for the same characters, so they are pruned in rounds, each judged by the tokens
+    that would be needed without it.
+    """
     runs = Counter(itertools.chain.from_iterable(map(_HAN_RUN.findall, sample)))
     if not runs:
         return {}
@@ -79,26 +82,28 @@ def _chinese_savings(
     words = sorted(word for word in learner.get_vocab() if len(word) > 1)
     savings: dict[str, int] = {}
     for kept in (2 * count, 3 * count // 2, 6 * count // 5, count):
-        known, uses = set(words), Counter[str]()
+        known = set(words)
+        uses = Counter[str]()
         for run, times in runs.items():
-            for piece in _longest_first(run, known, _LONGEST_CHINESE_WORD):
-                uses[piece] += times
+            for word in _longest_first(run, known, _LONGEST_CHINESE_WORD):
+                uses[word] += times
         used = [word for word in words if uses[word] >= min_frequency]
         savings = {
             word: uses[word] * (min(len(ids), len(_longest_first(word, known, len(word) - 1))) - 1)
             for word, ids in zip(used, tokenizer.encode(used), strict=True)
         }
-        words = _top(savings, kept)
+        words = top_words(savings, kept)
     return savings
 
 
 def _longest_first(text: str, words: set[str], longest: int) -> list[str]:
     """Divides text as added tokens do: from the left, taking the longest word each time."""
-    pieces, start = [], 0
+    parts = []
+    start = 0
     while start < len(text):
         end = min(start + longest, len(text))
         while end > start + 1 and text[start:end] not in words:
             end -= 1
-        pieces.append(text[start:end])
+        parts.append(text[start:end])
         start = end
-    return pieces
+    return parts

@@ -22,13 +22,9 @@ def train_bpe(
     """Learns byte-level BPE. Every byte has a token, so no text is unknown."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if vocab_size < (least := len(alphabet) + len(BERT_SPECIAL_TOKENS)):
-        raise InputError(
-            f"`vocab_size` leaves {vocab_size} tokens, and byte-level BPE needs {least}."
-        )
+        raise InputError(f"`vocab_size` leaves {vocab_size} tokens; byte-level BPE needs {least}.")
     backend = tokenizers.Tokenizer(models.BPE())
-    backend.normalizer = normalizers.Sequence(
-        [*cleaning(spaces=True), *[normalizers.Lowercase()] * lowercase]
-    )
+    backend.normalizer = normalizers.Sequence(cleaning(spaces=True, lowercase=lowercase))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
@@ -63,18 +59,14 @@ def train_tokenizer(
     alphabet = 256 + len(set(chinese))
     vocab_size = vocab_size or default_size(alphabet, length)
     if kind == "bpe":
-        tokenizer = train_bpe(
-            sample, vocab_size - 2 * len(terms), lowercase=lowercase, min_frequency=min_frequency
-        )
-    else:
-        share = len(chinese) / sum(map(len, sample))
-        room = (
-            vocab_size - len(terms) - math.floor(share * max(vocab_size - len(terms) - alphabet, 0))
-        )
-        tokenizer = train_wordpiece(sample, room, lowercase=lowercase, min_frequency=min_frequency)
+        room = vocab_size - 2 * len(terms)  # A term takes a token with its space, and one without.
+        tokenizer = train_bpe(sample, room, lowercase=lowercase, min_frequency=min_frequency)
+        return with_terms(tokenizer, terms)
+    room = vocab_size - len(terms)
+    room -= math.floor(len(chinese) / sum(map(len, sample)) * max(room - alphabet, 0))
+    tokenizer = train_wordpiece(sample, room, lowercase=lowercase, min_frequency=min_frequency)
     tokenizer = with_terms(tokenizer, terms)
-    if kind == "bpe" or not chinese:
+    if not chinese:
         return tokenizer
-    return add_words(
-        tokenizer, best_words(tokenizer, sample, vocab_size - tokenizer.size, min_frequency)
-    )[0]
+    words = best_words(tokenizer, sample, vocab_size - tokenizer.size, min_frequency)
+    return add_words(tokenizer, words)[0]

@@ -1,16 +1,16 @@
 """Adds words to a tokenizer. Old ids keep their meaning, and no word is split from inside."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from flax_embed._base.errors import InputError
 from flax_embed._base.files import read_lines
+from flax_embed.text.tokenizers import editing
+from flax_embed.text.tokenizers.editing import Description
 from flax_embed.text.tokenizers.tokenizer import Tokenizer
 
 HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"
@@ -26,9 +26,8 @@ def read_terms(path: Path, encoding: str = "utf-8") -> dict[str, list[str]]:
     terms: dict[str, list[str]] = {}
     for line in filter(str.strip, read_lines(path, encoding)):
         term, *rest = re.split(r"\t| = ", line.strip())
-        terms[term.strip()] = [
-            word.strip() for word in re.split("[,，;]", ",".join(rest)) if word.strip()
-        ]
+        neighbours = re.split("[,，;]", ",".join(rest))
+        terms[term.strip()] = [word.strip() for word in neighbours if word.strip()]
     if not terms:
         raise InputError(f"{path} holds no terms.")
     return terms
@@ -45,7 +44,7 @@ def in_running_text(tokenizer: Tokenizer, word: str) -> str:
 
 
 def spells_an_ending(tokenizer: Tokenizer, word: str) -> bool:
-    """Whether a spaced word is also Unigram's piece for the inside of a word, as "tern" is."""
+    """Whether a spaced word is also Unigram's subword for the inside of a word, as "tern" is."""
     spaced = tokenizer.kind == "unigram" and len(word) > 1 and not is_unspaced(word)
     return spaced and tokenizer.backend.model.token_to_id(word) is not None
 
@@ -66,16 +65,16 @@ def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> tuple[Tokenizer, di
     A word that is one token already, or that normalises to an earlier one, adds nothing. For
     byte-level BPE, " word" and "word" are two words.
     """
-    words, normalizer = list(words), tokenizer.backend.normalizer
+    words = list(words)
     fresh: dict[str, str] = {}
     for word, ids in zip(words, tokenizer.encode(words), strict=True):
-        normalised = word if normalizer is None else normalizer.normalize_str(word)
+        normalised = tokenizer.normalize(word)
         if not normalised.strip():
             raise InputError(f"{word!r} has no visible character, so it cannot be a token.")
         if any(word.strip() == tokenizer.token(index) for index in tokenizer.control_ids):
             raise InputError(f"{word!r} is a special token.")
-        known_piece = is_unspaced(word) and tokenizer.kind == "unigram" and tokenizer.id(word)
-        if (len(ids) > 1 or ids == [tokenizer.unk_id]) and not known_piece:
+        known_subword = is_unspaced(word) and tokenizer.kind == "unigram" and tokenizer.id(word)
+        if (len(ids) > 1 or ids == [tokenizer.unk_id]) and not known_subword:
             fresh.setdefault(normalised, word)
 
     if not fresh:
@@ -83,13 +82,13 @@ def add_words(tokenizer: Tokenizer, words: Iterable[str]) -> tuple[Tokenizer, di
 
     whole = [normalised for normalised, word in fresh.items() if _is_looked_up(tokenizer, word)]
     matched = {n: word for n, word in fresh.items() if not _is_looked_up(tokenizer, word)}
-    description = json.loads(tokenizer.backend.to_str())
+    description = editing.describe(tokenizer.backend)
     added = _add_byte_level_words(description, whole, tokenizer.size) if whole else {}
     if any(map(is_unspaced, matched)):
         # Raw text is searched first, where an earlier 检查 would break up a new CT检查.
         for token in description["added_tokens"]:
             token["normalized"] |= is_unspaced(token["content"]) and not token["special"]
-    backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+    backend = editing.rebuild(description)
     added |= _add_matched_words(backend, tokenizer, matched)
     return tokenizer.with_backend(backend), {i: w for i, w in added.items() if i >= tokenizer.size}
 
@@ -101,9 +100,7 @@ def _add_matched_words(backend: Any, old: Tokenizer, words: dict[str, str]) -> d
     # A word that is spelled like an ending needs another spelling to get an id of its own.
     marked = {word: _WORD_START + word for word in spaced if spells_an_ending(old, word)}
     if marked:
-        own = [] if backend.normalizer is None else [backend.normalizer]
-        unmark = normalizers.Replace(Regex(rf"\A{_WORD_START}"), "")
-        backend.normalizer = normalizers.Sequence([unmark, *own])
+        editing.normalize_first(backend, normalizers.Replace(Regex(rf"\A{_WORD_START}"), ""))
 
     takes_space = old.kind == "unigram"  # The space would otherwise be left as a token.
     added = {}
@@ -133,9 +130,7 @@ def _any_of(words: Iterable[str]) -> str:
     return f"(?:{'|'.join(map(re.escape, words))})"
 
 
-def _add_byte_level_words(
-    description: dict[str, Any], words: list[str], start: int
-) -> dict[int, str]:
+def _add_byte_level_words(description: Description, words: list[str], start: int) -> dict[int, str]:
     """Puts words into the BPE vocabulary itself, and has BPE look each word up before merging.
 
     Added tokens would bypass the byte mapping, and strand the space before them.
@@ -143,23 +138,21 @@ def _add_byte_level_words(
     model = description["model"]
     model["vocab"] |= {token["content"]: token["id"] for token in description["added_tokens"]}
     model["ignore_merges"] = True
-    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
     split = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str
-    added = dict(enumerate((w for w in words if spell(w)[0][0] not in model["vocab"]), start))
-    model["vocab"] |= {spell(word)[0][0]: index for index, word in added.items()}
+    added = dict(enumerate((w for w in words if to_bytes(w)[0][0] not in model["vocab"]), start))
+    model["vocab"] |= {to_bytes(word)[0][0]: index for index, word in added.items()}
     if phrases := [word for word in words if len(split(word)) > 1 or _is_marker(word)]:
         description["pre_tokenizer"] = _keeping_whole(description["pre_tokenizer"], phrases)
     return added
 
 
-def _keeping_whole(pre_tokenizer: dict[str, Any], phrases: list[str]) -> dict[str, Any]:
+def _keeping_whole(pre_tokenizer: Description, phrases: list[str]) -> Description:
     """Returns a byte-level pre-tokenizer that takes each phrase for one word."""
     steps = pre_tokenizer.get("pretokenizers") or _byte_level_steps(pre_tokenizer)
     patterns = [step["pattern"] for step in steps if "Regex" in step.get("pattern", ())]
     if len(patterns) != 1:
-        raise InputError(
-            f"This tokenizer cannot keep {phrases[0]!r} whole: it splits text its own way."
-        )
+        raise InputError(f"This tokenizer's own splitting rules cannot keep {phrases[0]!r} whole.")
     (pattern,) = patterns
     phrases = sorted(phrases, key=len, reverse=True)
     if markers := list(filter(_is_marker, phrases)):
@@ -171,15 +164,11 @@ def _keeping_whole(pre_tokenizer: dict[str, Any], phrases: list[str]) -> dict[st
     return {"type": "Sequence", "pretokenizers": steps}
 
 
-def _byte_level_steps(byte_level: dict[str, Any]) -> list[dict[str, Any]]:
+def _byte_level_steps(byte_level: Description) -> list[Description]:
     """Takes ByteLevel apart. After the split, its prefix space would go before every word."""
     prefix = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
-    split = {
-        "type": "Split",
-        "pattern": {"Regex": _BYTE_LEVEL_WORDS},
-        "behavior": "Isolated",
-        "invert": False,
-    }
+    pattern = {"Regex": _BYTE_LEVEL_WORDS}
+    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
     steps = [split, byte_level | {"use_regex": False, "add_prefix_space": False}]
     return [prefix, *steps] if byte_level["add_prefix_space"] else steps
 
@@ -195,20 +184,11 @@ def with_terms(tokenizer: Tokenizer, terms: Iterable[str]) -> Tokenizer:
 
 
 def forced_splits(tokenizer: Tokenizer) -> dict[int, list[int]]:
-    """Returns the pieces that some known words would get if the vocabulary lacked them."""
-    words = {i: w for i, w in enumerate(tokenizer.words()) if w and len(w) > 5 and w.isalpha()}
-    chosen = dict(list(words.items())[:: max(len(words) // 2000, 4)])
-    spellings = {tokenizer.token(index) for index in chosen}
-    description = json.loads(tokenizer.backend.to_str())
-    model = description["model"]
-    if tokenizer.kind == "bpe":
-        model["merges"] = [pair for pair in model["merges"] if "".join(pair) not in spellings]
-        model["ignore_merges"] = False
-    elif tokenizer.kind == "unigram":
-        model["vocab"] = [[" " * (p in spellings) + p, score] for p, score in model["vocab"]]
-    else:
-        model["vocab"] = {" " * (p in spellings) + p: index for p, index in model["vocab"].items()}
-    backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+    """Returns the subwords that some known words would get if the vocabulary lacked them."""
+    words = [(i, w) for i, w in enumerate(tokenizer.words()) if w and len(w) > 5 and w.isalpha()]
+    added = tokenizer.backend.get_added_tokens_decoder()
+    chosen = {i: word for i, word in words[:: max(len(words) // 2000, 4)] if i not in added}
+    backend = editing.rebuild(editing.hide_tokens(editing.describe(tokenizer.backend), chosen))
     texts = [in_running_text(tokenizer, word) for word in chosen.values()]
-    pieces = (e.ids for e in backend.encode_batch_fast(texts, add_special_tokens=False))
-    return {index: ids for index, ids in zip(chosen, pieces, strict=True) if len(ids) > 1}
+    subwords = (e.ids for e in backend.encode_batch_fast(texts, add_special_tokens=False))
+    return {index: ids for index, ids in zip(chosen, subwords, strict=True) if len(ids) > 1}

@@ -35,7 +35,8 @@ ROBERTA_ROLES = {
     "cls_token": "<s>",
     "mask_token": "<mask>",
 }
-_CONFIG, _DESCRIPTION = "tokenizer_config.json", "tokenizer.json"
+_CONFIG = "tokenizer_config.json"
+_DESCRIPTION = "tokenizer.json"
 _XLMR_UNK_ID = 3
 
 
@@ -54,11 +55,10 @@ class TokenizerFiles(NamedTuple):
 def template(
     first: tuple[str, int], last: tuple[str, int], pair: str = "$B:1 {last}:1"
 ) -> processors.PostProcessor:
-    """Returns the rule that puts two tokens, given with their ids, round a text; then `pair`."""
+    """Returns a post-processor that puts two tokens, with their ids, round a text; then `pair`."""
     single = f"{first[0]} $A {last[0]}"
-    return processors.TemplateProcessing(
-        single, f"{single} {pair.format(last=last[0])}", [first, last]
-    )
+    both = f"{single} {pair.format(last=last[0])}"
+    return processors.TemplateProcessing(single, both, [first, last])
 
 
 def bert_backend(
@@ -93,8 +93,8 @@ def _roberta(description: Settings, settings: Settings) -> tokenizers.Tokenizer:
 
 
 def _xlm_roberta(description: Settings, settings: Settings) -> tokenizers.Tokenizer:
-    pieces = [(piece, score) for piece, score in description["model"]["vocab"]]
-    backend = tokenizers.Tokenizer(models.Unigram(pieces, _XLMR_UNK_ID, byte_fallback=False))
+    subwords = [(subword, score) for subword, score in description["model"]["vocab"]]
+    backend = tokenizers.Tokenizer(models.Unigram(subwords, _XLMR_UNK_ID, byte_fallback=False))
     normalizer = description.get("normalizer") or {}
     for step in normalizer.get("normalizers", [normalizer]):
         if characters := step.get("precompiled_charsmap"):
@@ -107,40 +107,41 @@ def _xlm_roberta(description: Settings, settings: Settings) -> tokenizers.Tokeni
     return backend
 
 
-_Spelled = Mapping[str, tuple[str, int]]  # Each role's token and id.
+_RoleTokens = Mapping[str, tuple[str, int]]  # Each role's token and id.
 
 
-def _bert_wrapping(roles: _Spelled, settings: Settings) -> processors.PostProcessor:
+def _bert_processor(roles: _RoleTokens, settings: Settings) -> processors.PostProcessor:
     return template(roles["cls_token"], roles["sep_token"])
 
 
-def _roberta_wrapping(roles: _Spelled, settings: Settings) -> processors.PostProcessor:
+def _roberta_processor(roles: _RoleTokens, settings: Settings) -> processors.PostProcessor:
     flags = settings.get("trim_offsets", True), settings.get("add_prefix_space", False)
     return processors.RobertaProcessing(roles["sep_token"], roles["cls_token"], *flags)
 
 
-def _xlm_roberta_wrapping(roles: _Spelled, settings: Settings) -> processors.PostProcessor:
+def _xlm_roberta_processor(roles: _RoleTokens, settings: Settings) -> processors.PostProcessor:
     return template(roles["bos_token"], roles["eos_token"], "{last} $B {last}")
 
 
-class _Class(NamedTuple):
+class _TokenizerClass(NamedTuple):
     """One of transformers' tokenizer classes."""
 
     kind: str
     build: Callable[[Settings, Settings], tokenizers.Tokenizer]
-    wrapping: Callable[[_Spelled, Settings], processors.PostProcessor]
+    post_processor: Callable[[_RoleTokens, Settings], processors.PostProcessor]
     roles: Mapping[str, str]
     segments: bool = False
 
 
-_BERT = _Class("WordPiece", _bert, _bert_wrapping, BERT_ROLES, segments=True)
-_ROBERTA = _Class("BPE", _roberta, _roberta_wrapping, ROBERTA_ROLES)
-_CLASSES: dict[str, _Class | None] = {
+_BERT = _TokenizerClass("WordPiece", _bert, _bert_processor, BERT_ROLES, segments=True)
+_ROBERTA = _TokenizerClass("BPE", _roberta, _roberta_processor, ROBERTA_ROLES)
+_XLM_ROBERTA = _TokenizerClass("Unigram", _xlm_roberta, _xlm_roberta_processor, ROBERTA_ROLES)
+_CLASSES: dict[str, _TokenizerClass | None] = {
     "BertTokenizer": _BERT,
     "ElectraTokenizer": _BERT,
     "DistilBertTokenizer": _BERT._replace(segments=False),
     "RobertaTokenizer": _ROBERTA,
-    "XLMRobertaTokenizer": _Class("Unigram", _xlm_roberta, _xlm_roberta_wrapping, ROBERTA_ROLES),
+    "XLMRobertaTokenizer": _XLM_ROBERTA,
     "PreTrainedTokenizer": None,
     "TokenizersBackend": None,
 }
@@ -189,12 +190,12 @@ def read_tokenizer(source: Source, config: Settings) -> TokenizerFiles:
 
     named, unnamed = _special_tokens(settings)
     _add_tokens(backend, [added[i] for i in sorted(added)], [*named.values(), *unnamed])
-    spelled = {role: token.content for role, token in named.items()}
+    contents = {role: token.content for role, token in named.items()}
     if own_class is not None:
-        with_ids: Any = {role: (t, backend.token_to_id(t)) for role, t in spelled.items()}
-        backend.post_processor = own_class.wrapping(with_ids, settings)
-    roles = {role: token for role, token in spelled.items() if role in ROBERTA_ROLES}
-    carried = kept(settings, _CONFIG) | {k: t for k, t in spelled.items() if k not in roles}
+        with_ids: Any = {role: (t, backend.token_to_id(t)) for role, t in contents.items()}
+        backend.post_processor = own_class.post_processor(with_ids, settings)
+    roles = {role: token for role, token in contents.items() if role in ROBERTA_ROLES}
+    carried = kept(settings, _CONFIG) | {k: t for k, t in contents.items() if k not in roles}
     if unnamed:  # Under the name that both transformers 4 and 5 read.
         carried["additional_special_tokens"] = [token.content for token in unnamed]
     segments = own_class is not None and own_class.segments
@@ -204,7 +205,7 @@ def read_tokenizer(source: Source, config: Settings) -> TokenizerFiles:
     return TokenizerFiles(backend, roles, carried, max_length, segments)
 
 
-def _find_class(name: str | None, model_type: str | None) -> _Class | None:
+def _find_class(name: str | None, model_type: str | None) -> _TokenizerClass | None:
     """Returns None for the generic class, which ModernBERT gets whichever one it names."""
     name = name or _CLASS_OF_TYPE.get(model_type or "", GENERIC_CLASS)
     if name.removesuffix("Fast") not in _CLASSES:
@@ -281,7 +282,8 @@ def _special_tokens(settings: Settings) -> tuple[dict[str, AddedToken], list[Add
     named |= settings.get("model_specific_special_tokens", {})
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens", [])
     if isinstance(extra, dict):
-        named, extra = named | extra, []
+        named |= extra
+        extra = []
     return {role: _token(token) for role, token in named.items()}, list(map(_token, extra))
 
 

@@ -7,19 +7,19 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-import tokenizers
-from tokenizers import models, normalizers, pre_tokenizers, trainers
+from tokenizers import normalizers, pre_tokenizers, trainers
 
 from flax_embed._base.caches import cache_entry
 from flax_embed._base.errors import InputError
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizers.cleaning import cleaning, count_characters
 from flax_embed.text.tokenizers.tokenizer import BERT_SPECIAL_TOKENS, Tokenizer, wordpiece_backend
+from flax_embed.text.tokenizers.tokenizer_files import bert_backend
 
 _METHOD = 2  # Part of the cache key: raise it when the same corpus would give another result.
 _SAMPLE_CHARACTERS = 16_000_000
 _LARGEST_DEFAULT = 32_768
-_WANTED_COVERAGE, _LEAST_COVERAGE = 0.9999, 0.99
+_COVERAGES = (0.99, 0.9999)  # Of the text, by the alphabet: the least, and what is wanted.
 
 
 def _normalizer(lowercase: bool) -> normalizers.Normalizer:
@@ -36,14 +36,16 @@ def default_size(alphabet: int, characters: int) -> int:
 def sample_passages(passages: Iterable[str]) -> tuple[list[str], int]:
     """Returns passages spread evenly over the text, of bounded size, and the text's length."""
     kept: list[str] = []
-    stride, held, total = 1, 0, 0
+    stride = 1
+    held = total = 0
     for index, passage in enumerate(passages):
         total += len(passage)
         if index % stride == 0:
             kept.append(passage)
             held += len(passage)
             if held > _SAMPLE_CHARACTERS:
-                kept, stride = kept[::2], stride * 2
+                kept = kept[::2]
+                stride *= 2
                 held = sum(map(len, kept))
     return kept, total
 
@@ -81,7 +83,7 @@ def train_wordpiece(
         raise InputError("The corpus holds no visible text.")
     sizes = len(BERT_SPECIAL_TOKENS) + np.cumsum([len(tokens) for tokens, _ in alphabet])
     covered = np.cumsum([count for _, count in alphabet])
-    least, wanted = np.searchsorted(covered / covered[-1], [_LEAST_COVERAGE, _WANTED_COVERAGE])
+    least, wanted = np.searchsorted(covered / covered[-1], _COVERAGES)
     if vocab_size is None:
         vocab_size = default_size(sizes[wanted], length)
     if vocab_size < sizes[least]:
@@ -92,30 +94,47 @@ def train_wordpiece(
     count = min(wanted + 1, np.searchsorted(sizes, vocab_size, side="right"))
     common = [tokens for tokens, _ in alphabet[:count]]
 
-    # The trainer numbers `##` pieces, and cuts the alphabet, in hash order; that order then breaks
-    # ties between merges. Handing it both ready-made, the pieces as special tokens, removes chance.
+    # The trainer numbers `##` subwords, and cuts the alphabet, in hash order, which then breaks
+    # ties between merges. Given both, the subwords as special tokens, it is deterministic.
     trainer = trainers.WordPieceTrainer(
         vocab_size=vocab_size,
         min_frequency=min_frequency,
-        special_tokens=BERT_SPECIAL_TOKENS + [piece for tokens in common for piece in tokens[1:]],
+        special_tokens=BERT_SPECIAL_TOKENS + [token for tokens in common for token in tokens[1:]],
         initial_alphabet=[tokens[0] for tokens in common],
         limit_alphabet=len(common),
         show_progress=False,
     )
-    learner = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
-    learner.normalizer, learner.pre_tokenizer = normalizer, pre_tokenizers.BertPreTokenizer()
+    learner = bert_backend({}, normalizer)
     learner.train_from_iterator(sample, trainer)
     ids = learner.get_vocab()
     rare = [token for tokens, _ in alphabet[count:] for token in tokens]
-    return Tokenizer(
-        wordpiece_backend([*sorted(ids, key=ids.__getitem__), *rare][:vocab_size], normalizer)
-    )
+    vocabulary = [*sorted(ids, key=ids.__getitem__), *rare][:vocab_size]
+    return Tokenizer(wordpiece_backend(vocabulary, normalizer))
 
 
 def corpus_tokenizer(
     corpus: Corpus, vocab_size: int | None = None, *, lowercase: bool = True
 ) -> Tokenizer:
-    """Returns `train_wordpiece`'s result for a corpus, from the cache if it was learned before."""
+    """Learns the WordPiece tokenizer that `train` would, or finds it in the cache.
+
+    The result is the same every time. It cleans its text, and each Chinese character is a token.
+
+    Args:
+      corpus: The text, of which an even sample of up to 16 million characters is used.
+      vocab_size: The most tokens. Default: the alphabet plus twice the square root of the number
+        of characters, up to 32,768.
+      lowercase: Whether the tokenizer lower-cases its text.
+
+    Returns:
+      A tokenizer with BERT's special tokens at ids 0 to 4.
+
+    Raises:
+      InputError: If the corpus has no visible text, or `vocab_size` cannot hold its alphabet.
+
+    Example::
+
+      tokenizer = fe.corpus_tokenizer(fe.Corpus("books/"), vocab_size=8000)
+    """
     key = f"{_METHOD} {corpus.cache_key} {vocab_size} {lowercase}"
 
     def learn(_: Path) -> str:

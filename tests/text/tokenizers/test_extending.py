@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import transformers
 from hypothesis import given
@@ -8,28 +10,26 @@ from flax_embed.text.tokenizers.cleaning import with_cleaning
 from flax_embed.text.tokenizers.discovery import best_words, unknown_characters
 from flax_embed.text.tokenizers.domain import train_tokenizer
 from flax_embed.text.tokenizers.extending import add_words, forced_splits, read_terms, with_terms
+from flax_embed.text.tokenizers.retiring import without_tokens
 from folders import KINDS, peer_tokenizer
 from support import story
 
 BERT, CHINESE = "google-bert/bert-base-uncased", "google-bert/bert-base-chinese"
-ROBERTA, XLMR, MODERN = (
-    "FacebookAI/roberta-base",
-    "FacebookAI/xlm-roberta-base",
-    "answerdotai/ModernBERT-base",
-)
+ROBERTA = "FacebookAI/roberta-base"
+load = functools.cache(fe.Tokenizer.load)
 
 
 def extended(tokenizer, *terms):
-    tokenizer = fe.Tokenizer.load(tokenizer) if isinstance(tokenizer, str) else tokenizer
+    tokenizer = load(tokenizer) if isinstance(tokenizer, str) else tokenizer
     return with_terms(tokenizer, terms)
 
 
-def pieces(tokenizer, text):
+def subwords(tokenizer, text):
     return [tokenizer.token(index) for index in tokenizer.encode([text])[0]]
 
 
 def test_a_new_word_does_not_split_others():
-    assert pieces(extended(BERT, "tern"), "internal tern ternary") == [
+    assert subwords(extended(BERT, "tern"), "internal tern ternary") == [
         "internal",
         "tern",
         "ter",
@@ -39,7 +39,7 @@ def test_a_new_word_does_not_split_others():
 
 def test_known_and_repeated_words_add_nothing():
     known, twice = extended(BERT, "ash"), extended(BERT, "Zzqx", "zzqx")
-    assert (known.size, pieces(known, "washing")) == (30522, ["washing"])
+    assert (known.size, subwords(known, "washing")) == (30522, ["washing"])
     assert (twice.size, twice.encode(["Zzqx zzqx"])) == (30523, [[30522, 30522]])
 
 
@@ -57,9 +57,8 @@ def test_byte_level_words_strand_no_space_and_decode_exactly(term):
     assert max(tokenizer.encode([f"a x{term}x"])[0]) < 50265
 
 
-@pytest.mark.parametrize("name", [BERT, ROBERTA, XLMR, MODERN])
-def test_extending_twice_survives_saving_and_transformers_agrees(name, tmp_path):
-    old = fe.Tokenizer.load(name)
+def test_extending_twice_survives_saving_and_transformers_agrees(pretrained, tmp_path):
+    old = load(pretrained)
     tokenizer = extended(
         extended(with_cleaning(old, ["text"]), "zzqx", "区块猫", "AI-driven"), "qqzv-x"
     )
@@ -88,7 +87,7 @@ def tiny(kind, **settings):
 
 
 def new_spans(tokenizer, old, text, folder):
-    """The stretches of a text that new tokens cover, once transformers is seen to agree."""
+    """The spans of a text that new tokens cover, once transformers is seen to agree."""
     (encoding,) = tokenizer.encode_with_offsets([text])
     tokenizer.save(folder)
     peer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -106,13 +105,24 @@ def test_a_marker_is_one_token_whatever_it_touches(kind, tmp_path):
     assert new_spans(tokenizer, old, text, tmp_path) == expected
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_hidden_token_is_never_given_and_no_other_id_moves(kind):
+    old = extended(tiny(kind), "zzqx")
+    (ids,) = old.encode(["the cat zzqx"])
+    hidden = {ids[0], ids[-1]}
+    tokenizer = without_tokens(old, hidden)
+    assert hidden.isdisjoint(tokenizer.encode(["the cat zzqx"])[0])
+    assert tokenizer.size == old.size
+    assert {i for i in range(old.size) if tokenizer.token(i) != old.token(i)} == hidden
+
+
 def test_a_chinese_term_matches_whatever_normalises_to_it(tmp_path):
     old = with_cleaning(tiny("wordpiece"), ["text"])
     tokenizer = extended(extended(old, "检查"), "B超", "CT检查")
     spellings = ["B超", "b超", "Ｂ超", "ct检查", "检\u200b查"]
     assert new_spans(tokenizer, old, "中".join(spellings), tmp_path) == spellings
     assert tokenizer.encode(spellings[:3]) == [[tokenizer.id("B超")]] * 3
-    assert pieces(tokenizer, "b超检查") == ["B超", "检查"]
+    assert subwords(tokenizer, "b超检查") == ["B超", "检查"]
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).decode([old.size]) == "检查"
 
 
@@ -137,7 +147,7 @@ def test_cleaning_spares_the_punctuation_that_a_model_knows_and_repairs_unknowns
     tokenizer = with_cleaning(old, [text])
     assert with_cleaning(tokenizer, [text]).digest == tokenizer.digest
     assert unknown_characters(tokenizer, [text], 1) == ["“", "”"]
-    assert pieces(extended(tokenizer, "“", "”"), text) == [
+    assert subwords(extended(tokenizer, "“", "”"), text) == [
         "他",
         "说",
         "，",

@@ -7,7 +7,7 @@ from flax_embed.text.tokenizers.wordpiece import train_wordpiece
 LOW = ["low lower lowest newer wider", "slow slower widest newest"]
 
 
-def pieces(tokenizer, text):
+def subwords(tokenizer, text):
     return [tokenizer.token(index) for index in tokenizer.encode([text])[0]]
 
 
@@ -47,15 +47,11 @@ def test_width_form_and_invisible_characters_do_not_matter():
     assert tokenizer.encode(["\ufeffＣafe\u0301\u3000２０\u200b２７，中文"]) == tokenizer.encode(
         ["café 2027, 中文"]
     )
-    assert pieces(tokenizer, "中文q") == ["中", "文", "[UNK]"]
+    assert subwords(tokenizer, "中文q") == ["中", "文", "[UNK]"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"],
-)
-def test_text_never_becomes_a_control_token(name, tmp_path):
-    original = fe.Tokenizer.load(name)
+def test_text_never_becomes_a_control_token(pretrained, tmp_path):
+    original = fe.Tokenizer.load(pretrained)
     original.save(tmp_path)
     for tokenizer in (original, fe.Tokenizer.load(tmp_path)):
         ids = tokenizer.encode(["a [MASK] b [SEP] c <mask> d </s> e <pad><s>"])[0]

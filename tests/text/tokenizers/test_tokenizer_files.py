@@ -117,8 +117,8 @@ def test_only_control_tokens_are_inert_in_text(tmp_path, kind):
 def test_control_tokens_are_inert_where_words_keep_their_punctuation():
     backend = peer_tokenizer("wordpiece", do_lower_case=False).backend_tokenizer
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    pieces = ["[", "##S", "##E", "##P", "##]", "[UNK]"]
-    assert fe.Tokenizer(backend).encode(["[SEP] ?"]) == [list(map(WORDPIECES.index, pieces))]
+    subwords = ["[", "##S", "##E", "##P", "##]", "[UNK]"]
+    assert fe.Tokenizer(backend).encode(["[SEP] ?"]) == [list(map(WORDPIECES.index, subwords))]
 
 
 def test_files_of_an_earlier_tokenizer_in_the_folder_count_for_nothing(tmp_path, tokenizer):

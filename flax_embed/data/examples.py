@@ -1,4 +1,4 @@
-"""Whole texts as model inputs: windows over long ones, and several short ones to a row."""
+"""Whole texts as model inputs: windows over long ones, and several short ones in a sequence."""
 
 import bisect
 import itertools
@@ -16,7 +16,7 @@ _FIRST = np.broadcast_to(0, 1)  # Read-only, and shared by all examples.
 
 
 class Example(NamedTuple):
-    """One input, special tokens included, and the columns at which an output is wanted."""
+    """One input, special tokens included, and the indices at which an output is wanted."""
 
     ids: np.ndarray
     segments: np.ndarray
@@ -25,7 +25,7 @@ class Example(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Tokens `start:end` of a text. It answers for `first:last`, where it has the most context."""
+    """Tokens `start:end` of a text. Its outputs count for `first:last`, which has most context."""
 
     start: int
     end: int
@@ -65,75 +65,72 @@ def cut_pair(first: int, second: int, room: int) -> tuple[int, int]:
 def text_example(
     tokenizer: Tokenizer, ids: Sequence[int], pair: Sequence[int] | None = None, label: float = 0
 ) -> Example:
-    """Returns a text or a pair, with one target: its [CLS]."""
+    """Returns a text or a pair, whose one output is at its [CLS]."""
     wrapped, segments = tokenizer.wrap(ids, pair)
-    return Example(
-        np.array(wrapped, np.int32),
-        np.array(segments, np.int8),
-        _FIRST,
-        np.array([label]),
-    )
+    labels = np.array([label])
+    return Example(np.array(wrapped, np.int32), np.array(segments, np.int8), _FIRST, labels)
 
 
 def token_examples(
     tokenizer: Tokenizer,
     ids: ArrayLike,
     covering: Sequence[Window],
-    places: ArrayLike,
+    positions: ArrayLike,
     labels: ArrayLike = 0,
 ) -> list[Example]:
-    """Returns the windows over a text that answer for any of the tokens at `places`, in order."""
-    ids, places = np.asarray(ids, int), np.asarray(places, int)
-    labels, examples = np.broadcast_to(labels, places.shape), []
+    """Returns the windows over a text whose outputs count for any of `positions`, in order."""
+    ids = np.asarray(ids, int)
+    positions = np.asarray(positions, int)
+    labels = np.broadcast_to(labels, positions.shape)
+    examples = []
     for start, end, first, last in covering:
-        mine = slice(*np.searchsorted(places, [first, last]))
-        if mine.stop > mine.start:
+        own = slice(*np.searchsorted(positions, [first, last]))
+        if own.stop > own.start:
             shown = np.concatenate([[tokenizer.cls_id], ids[start:end], [tokenizer.sep_id]])
-            examples.append(
-                Example(shown, np.zeros_like(shown), places[mine] - start + 1, labels[mine])
-            )
+            targets = positions[own] - start + 1
+            examples.append(Example(shown, np.zeros_like(shown), targets, labels[own]))
     return examples
 
 
 def pack_examples(examples: Sequence[Example], length: int, slots: int) -> list[list[int]]:
-    """Groups examples into rows of `length` tokens and `slots` targets: best fit, longest first."""
-    rows: list[list[int]] = []
-    spare: list[
-        tuple[int, int, int]
-    ] = []  # Each open row's free tokens, negated number, free slots.
+    """Packs examples into sequences of `length` tokens and `slots` outputs: best-fit decreasing."""
+    sequences: list[list[int]] = []
+    spare: list[tuple[int, int, int]] = []  # A sequence's free tokens, negated index, free slots.
     for index in sorted(range(len(examples)), key=lambda i: -len(examples[i].ids)):
-        tokens, targets = len(examples[index].ids), len(examples[index].targets)
-        place = bisect.bisect_left(spare, (tokens, -len(rows)))
-        if place < len(spare) and spare[place][2] >= targets:
-            room, number, free_slots = spare.pop(place)
+        tokens = len(examples[index].ids)
+        outputs = len(examples[index].targets)
+        best = bisect.bisect_left(spare, (tokens, -len(sequences)))
+        if best < len(spare) and spare[best][2] >= outputs:
+            room, number, free_slots = spare.pop(best)
         else:
-            room, number, free_slots = length, -len(rows), slots
-            rows.append([])
-        rows[-number].append(index)
-        if free_slots > targets and room > tokens:
-            bisect.insort(spare, (room - tokens, number, free_slots - targets))
-    return rows
+            room, number, free_slots = length, -len(sequences), slots
+            sequences.append([])
+        sequences[-number].append(index)
+        if free_slots > outputs and room > tokens:
+            bisect.insort(spare, (room - tokens, number, free_slots - outputs))
+    return sequences
 
 
-def collate(rows: Sequence[Sequence[Example]], length: int, slots: int, *, pad_id: int) -> Batch:
-    """Lays examples out in a batch. Within a row, their targets follow each other from slot 0."""
-    packed = Rows(*np.zeros((4, len(rows), length), np.int32))
-    packed.ids[:] = pad_id
-    fractional = any(example.labels.dtype.kind == "f" for row in rows for example in row[:1])
-    batch = Batch(
-        packed,
-        targets=np.zeros((len(rows), slots), np.int32),
-        labels=np.zeros((len(rows), slots), np.float32 if fractional else np.int32),
-        weights=np.zeros((len(rows), slots), np.float32),
-    )
-    for row, members in enumerate(rows):
-        column = slot = 0
-        for number, example in enumerate(members, 1):
-            here = row, slice(column, column + len(example.ids))
-            packed.ids[here], packed.segments[here] = example.ids, example.segments
-            packed.positions[here], packed.documents[here] = np.arange(len(example.ids)), number
-            here = row, slice(slot, slot + len(example.targets))
-            batch.targets[here], batch.labels[here] = example.targets + column, example.labels
-            batch.weights[here] = 1
-            column, slot = column + len(example.ids), slot + len(example.targets)
-    return batch
+def collate(groups: Sequence[Sequence[Example]], length: int, slots: int, *, pad_id: int) -> Batch:
+    """Makes a sequence of each group of examples, whose outputs follow each other from slot 0."""
+    rows = Rows(*np.zeros((4, len(groups), length), np.int32))
+    rows.ids[:] = pad_id
+    continuous = any(example.labels.dtype.kind == "f" for group in groups for example in group[:1])
+    targets = np.zeros((len(groups), slots), np.int32)
+    labels = np.zeros(targets.shape, np.float32 if continuous else np.int32)
+    weights = np.zeros(targets.shape, np.float32)
+    for index, group in enumerate(groups):
+        start = slot = 0
+        for document, example in enumerate(group, 1):
+            tokens = np.s_[index, start : start + len(example.ids)]
+            rows.ids[tokens] = example.ids
+            rows.positions[tokens] = np.arange(len(example.ids))
+            rows.segments[tokens] = example.segments
+            rows.documents[tokens] = document
+            outputs = np.s_[index, slot : slot + len(example.targets)]
+            targets[outputs] = example.targets + start
+            labels[outputs] = example.labels
+            weights[outputs] = 1
+            start += len(example.ids)
+            slot += len(example.targets)
+    return Batch(rows, targets, labels, weights)

@@ -36,17 +36,17 @@ def permute(indices: np.ndarray, size: int, *key: ArrayLike) -> np.ndarray:
     moving = np.ones(indices.shape, bool)
     keys = random_bits(*key)
     while moving.any():
-        left, right = values >> half, values & low
-        for turn in range(4):
-            left, right = right, left ^ (random_bits(keys + np.uint64(turn) + (right << 2)) & low)
+        left = values >> half
+        right = values & low
+        for i in range(4):
+            left, right = right, left ^ (random_bits(keys + np.uint64(i) + (right << 2)) & low)
         values = np.where(moving, left << half | right, values)
         moving = values >= size
     return values.astype(np.int64)
 
 
 def shuffled_indices(size: int, step: int, batch_size: int, seed: int) -> tuple[np.ndarray, ...]:
-    """Returns, for each row of a step's batch: its serial number in the run, its epoch, and which
-    of the `size` rows it is."""
+    """Returns the serial number in the run, the epoch and the index of each example of a batch."""
     serials = step * batch_size + np.arange(batch_size)
-    epochs, places = np.divmod(serials, size)
-    return serials, epochs, permute(places, size, seed, 0, epochs)
+    epochs, offsets = np.divmod(serials, size)
+    return serials, epochs, permute(offsets, size, seed, 0, epochs)

@@ -11,30 +11,40 @@ import numpy as np
 from flax_embed._base.caches import cache_entry
 from flax_embed._base.errors import InputError
 from flax_embed._base.streams import chunked, prefetched
-from flax_embed.data.randomness import random_bits
+from flax_embed.data.splits import held_out_tokens
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.tokenizers.tokenizer import Tokenizer
 
 _LAYOUT = 2  # Part of the cache key: raise it when the files below, or the readers, change.
 _CHUNK_CHARACTERS = 1 << 18
-_MOST_HELD_OUT = 100_000
-_MANY_DOCUMENTS = 100
 _STRETCH = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TokenizedText:
-    """Documents as stretches `ids[starts[i]:ends[i]]` of one memory-mapped array."""
+    """Documents as spans `ids[starts[i]:ends[i]]` of one memory-mapped array. See `tokenize`.
+
+    Attributes:
+      ids: The whole corpus's token ids, without special tokens.
+      starts: Where each document starts in `ids`.
+      ends: Where each ends.
+      counts: How often each id of the vocabulary occurs in these documents.
+      opens_word: Whether each of `ids` is the first subword of its word, for whole-word masking.
+      units: What was taken as a document: "line", "block", "file" or "record".
+
+    Example:
+      >>> ids = np.array([5, 6, 5])
+      >>> text = TokenizedText(ids, np.array([0, 2]), np.array([2, 3]), np.bincount(ids))
+      >>> text.num_tokens, text.ids[text.starts[0] : text.ends[0]].tolist()
+      (3, [5, 6])
+    """
 
     ids: np.ndarray
     starts: np.ndarray
     ends: np.ndarray
     counts: np.ndarray
-    """How often each id occurs in these documents."""
     opens_word: np.ndarray | None = None
-    """Whether each of `ids` is the first piece of its word; kept for whole-word masking."""
     units: tuple[str, ...] = ()
-    """What was taken as a document."""
 
     @property
     def num_tokens(self) -> int:
@@ -42,9 +52,10 @@ class TokenizedText:
         return int(self.counts.sum())
 
     def unknown_rate(self, tokenizer: Tokenizer) -> float:
-        """Returns the share of the tokens that `tokenizer` did not know."""
-        unknown = 0 if tokenizer.unk_id is None else int(self.counts[tokenizer.unk_id])
-        return unknown / self.num_tokens
+        """Returns the fraction of the tokens that `tokenizer` did not know."""
+        if tokenizer.unk_id is None:
+            return 0.0
+        return int(self.counts[tokenizer.unk_id]) / self.num_tokens
 
     def length_percentiles(self) -> dict[str, int]:
         """Returns the documents' lengths with their special tokens: p50, p90, p99 and max."""
@@ -52,9 +63,21 @@ class TokenizedText:
         return dict(zip(("p50", "p90", "p99", "max"), lengths.tolist(), strict=True))
 
     def sample(self, tokens: int = 12_000_000) -> np.ndarray:
-        """Returns the documents' ids end to end: all, or stretches of about `tokens` in all."""
+        """Returns the documents' ids end to end, or an even sample of them.
+
+        Args:
+          tokens: Roughly the most to return. A larger corpus gives evenly spaced spans.
+
+        Returns:
+          A flat array of ids, as `from_contexts` takes.
+
+        Example:
+          >>> ids = np.array([5, 6, 7, 8])
+          >>> TokenizedText(ids, np.array([0, 3]), np.array([2, 4]), np.bincount(ids)).sample()
+          array([5, 6, 8])
+        """
         stride = max(len(self.ids) * _STRETCH // tokens, _STRETCH)
-        stretches = []
+        spans = []
         for low in range(0, len(self.ids), stride):
             ids = self.ids[low : low + _STRETCH]
             near = slice(*np.searchsorted(self.ends, [low, low + len(ids)]) + np.array([0, 1]))
@@ -62,42 +85,44 @@ class TokenizedText:
                 np.bincount((edges[near] - low).clip(0, len(ids)), minlength=len(ids) + 1)
                 for edges in (self.starts, self.ends)
             )
-            stretches.append(ids[np.cumsum(opened - closed)[:-1] > 0])
-        return np.concatenate(stretches)
+            spans.append(ids[np.cumsum(opened - closed)[:-1] > 0])
+        return np.concatenate(spans)
 
     def hold_out(self, share: float = 0.05) -> tuple[Self, Self]:
-        """Splits into training text and a held-out `share`, of at most 100,000 tokens.
+        """Splits the text into a training part and a held-out part.
 
-        Whole documents are held out, or stretches of them where there are few. The choice is the
-        same in every run, so that losses compare across seeds.
+        Whole documents are held out, or spans of them where they are few or long. The choice is
+        the same in every run, so that losses compare across seeds.
+
+        Args:
+          share: The fraction of the tokens to hold out, up to 100,000 tokens.
+
+        Returns:
+          The training text and the held-out text, which share one array of ids.
+
+        Raises:
+          InputError: If the text is a single token.
+
+        Example:
+          >>> ids, edges = np.full(2000, 5), np.arange(0, 2001, 10)  # 200 documents.
+          >>> text = TokenizedText(ids, edges[:-1], edges[1:], np.bincount(ids))
+          >>> [len(part.starts) for part in text.hold_out()]
+          [190, 10]
         """
         return self.split_at(self.held_out_bounds(share))
 
     def held_out_bounds(self, share: float = 0.05) -> np.ndarray:
-        """Returns the start and the end of each stretch that `hold_out` takes, in order."""
-        if self.num_tokens < 2:
-            raise InputError("The corpus has one token: too little to train on and to hold out.")
-        budget = max(min(round(share * self.num_tokens), _MOST_HELD_OUT), 1)
-        starts, ends = self.starts, self.ends
-        small = (ends - starts)[ends - starts <= budget // 4]
-        if len(starts) < _MANY_DOCUMENTS or small.sum() < self.num_tokens / 2:
-            stretch = max(budget // 16, min(budget, 128))
-            cuts = [np.arange(start, end, stretch) for start, end in zip(starts, ends, strict=True)]
-            starts = np.concatenate(cuts)
-            ends = np.minimum(starts + stretch, np.repeat(ends, list(map(len, cuts))))
-        order = np.argsort(random_bits(np.arange(len(starts))))
-        order = order[(ends - starts)[order] <= budget]
-        chosen = np.sort(order[np.cumsum((ends - starts)[order]) <= budget])
-        return np.stack([starts[chosen], ends[chosen]], axis=1).ravel()
+        """Returns the start and the end of each span that `hold_out` takes, in order."""
+        return held_out_tokens(self.starts, self.ends, share)
 
     def split_at(self, bounds: np.ndarray) -> tuple[Self, Self]:
-        """Returns the text outside and the text inside the stretches of `held_out_bounds`."""
-        starts, ends = bounds[::2], bounds[1::2]
+        """Returns the text outside and the text inside the spans of `held_out_bounds`."""
+        starts, ends = bounds.reshape(-1, 2).T
         ids = np.concatenate([self.ids[a:b] for a, b in zip(starts, ends, strict=True)])
         counts = np.bincount(ids, minlength=len(self.counts))
         # What is left begins where a document or a gap begins, and ends likewise.
-        first, last = np.sort(np.r_[self.starts, ends]), np.sort(np.r_[self.ends, starts])
-        first, last = first[first < last], last[first < last]
+        edges = np.sort([np.r_[self.starts, ends], np.r_[self.ends, starts]])
+        first, last = edges.compress(edges[0] < edges[1], axis=1)
         return (
             dataclasses.replace(self, starts=first, ends=last, counts=self.counts - counts),
             dataclasses.replace(self, starts=starts, ends=ends, counts=counts),
@@ -107,9 +132,27 @@ class TokenizedText:
 def tokenize(
     corpus: Corpus, tokenizer: Tokenizer, *, words: bool = False, allow_unknown: bool = False
 ) -> TokenizedText:
-    """Returns the corpus's ids, from the cache if it has them. `words` also records word starts.
+    """Tokenizes a corpus on all cores, or finds its ids in the cache.
 
-    A corpus of nothing but unknown tokens is refused, unless `allow_unknown`.
+    The cache is keyed by the files' contents and the tokenizer's rules, not by their names.
+
+    Args:
+      corpus: The text.
+      tokenizer: Its tokenizer.
+      words: Also records where words start, so that `training_batch` masks whole words.
+      allow_unknown: Accepts a corpus of nothing but unknown tokens.
+
+    Returns:
+      The memory-mapped ids, with the documents' `starts` and `ends` and each id's `counts`.
+
+    Raises:
+      InputError: If the tokenizer knows none of the text, or a file cannot be read or changes
+        meanwhile.
+
+    Example::
+
+      corpus = fe.Corpus("books/")
+      text, held_out = fe.tokenize(corpus, fe.corpus_tokenizer(corpus)).hold_out()
     """
     key = f"{_LAYOUT} {corpus.cache_key} {tokenizer.digest} {words}"
     dtype = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
@@ -140,13 +183,13 @@ def _write(
     folder: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype, words: bool
 ) -> None:
     def encode(chunk: list[tuple[str, bool]]) -> tuple[np.ndarray, np.ndarray, bytes]:
-        """Returns the ids, the places in them where documents start, and the words' flags."""
+        """Returns the ids, the offsets in them where documents start, and the words' flags."""
         texts, opens = zip(*chunk, strict=True)
         encodings = tokenizer.encode_with_offsets(texts) if words else []
-        pieces = [encoding.ids for encoding in encodings] if words else tokenizer.encode(texts)
+        ids = [encoding.ids for encoding in encodings] if words else tokenizer.encode(texts)
         flags = b"".join((np.diff(e.word_ids, prepend=-1) != 0).tobytes() for e in encodings)
-        starts = np.cumsum([0, *map(len, pieces[:-1])], dtype="<i8")[np.array(opens)]
-        return np.fromiter(itertools.chain.from_iterable(pieces), dtype), starts, flags
+        starts = np.cumsum([0, *map(len, ids[:-1])], dtype="<i8")[np.array(opens)]
+        return np.fromiter(itertools.chain.from_iterable(ids), dtype), starts, flags
 
     counts = np.zeros(tokenizer.size, "<i8")
     chunks = chunked(corpus.passages(), lambda passage: len(passage[0]), _CHUNK_CHARACTERS)

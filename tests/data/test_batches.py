@@ -25,7 +25,7 @@ def mask_tokens(rows, rate):
     return mask(rows, words, np.arange(len(rows.ids)), TOKENIZER, rate=rate)
 
 
-def test_two_documents_in_a_row():
+def test_two_documents_in_a_sequence():
     rows, _ = fe.PackedText(tokenized([[7, 8, 9], [5, 6]]), TOKENIZER, 11).rows(np.array([0]))
     assert rows.ids.tolist() == [[CLS, 7, 8, 9, SEP, CLS, 5, 6, SEP, PAD, PAD]]
     assert rows.positions.tolist() == [[0, 1, 2, 3, 4, 0, 1, 2, 3, 0, 0]]
@@ -33,7 +33,7 @@ def test_two_documents_in_a_row():
 
 
 @given(lengths, st.integers(3, 20), st.integers(0, 30))
-def test_every_token_is_packed_once_in_a_well_formed_piece_of_its_document(sizes, length, shift):
+def test_every_token_is_packed_once_in_a_well_formed_part_of_its_document(sizes, length, shift):
     documents = numbered(sizes)
     packed = fe.PackedText(tokenized(documents), TOKENIZER, length)
     rows, _ = packed.rows(np.arange(len(packed)), shift)
@@ -64,7 +64,7 @@ def test_an_epoch_shows_every_token_and_the_next_has_other_masks():
     assert len(first & second) < 0.5 * len(first)
 
 
-def test_the_stream_of_rows_does_not_depend_on_the_batch_size():
+def test_the_stream_of_sequences_does_not_depend_on_the_batch_size():
     packed = fe.PackedText(tokenized(numbered([99])), TOKENIZER, 12)
     whole, half = (
         fe.training_batch(packed, step, batch_size=n, rate=0.3) for step, n in ((1, 8), (3, 4))
@@ -74,7 +74,7 @@ def test_the_stream_of_rows_does_not_depend_on_the_batch_size():
     )
 
 
-def test_special_tokens_are_never_targets():
+def test_special_tokens_are_never_masked():
     batch = mask_tokens(batch_of([[[CLS, 7, SEP], [CLS, 8, UNK, SEP]], []], 8).rows, 1)
     assert sorted(batch.labels[batch.weights > 0]) == [7, 8]
 
@@ -93,20 +93,20 @@ def test_shares_of_mask_random_and_unchanged():
     "name",
     ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base", "google-bert/bert-base-uncased"],
 )
-def test_whole_words_are_hidden_together(name, tmp_path):
+def test_whole_words_are_masked_together(name, tmp_path):
     (tmp_path / "a.txt").write_text("an unaffable cat")
     tokenizer = fe.Tokenizer.load(name)
     text = fe.tokenize(fe.Corpus(tmp_path), tokenizer, words=True)
-    an, *pieces, cat = text.ids.tolist()
+    an, *subwords, cat = text.ids.tolist()
     batch = fe.training_batch(fe.PackedText(text, tokenizer, 64), 0, batch_size=100, rate=0.7)
     whole = (batch.rows.documents.max(1) == 1).nonzero()[0]
     hidden = [set(batch.labels[row, batch.weights[row] > 0]) for row in whole]
-    assert {len(row & set(pieces)) for row in hidden} == {0, len(pieces)}
-    assert len(pieces) > 1
+    assert {len(row & set(subwords)) for row in hidden} == {0, len(subwords)}
+    assert len(subwords) > 1
     assert any((an in row) != (cat in row) for row in hidden)
 
 
-def test_evaluation_hides_the_same_tokens_at_any_length():
+def test_evaluation_masks_the_same_tokens_at_any_length():
     text = tokenized([np.random.default_rng(0).integers(5, 60, size) for size in (9000, 3, 11000)])
     short, long = (list(fe.evaluation_examples(text, TOKENIZER, length)) for length in (16, 512))
     labels = np.concatenate([example.labels for example in short])
@@ -116,14 +116,14 @@ def test_evaluation_hides_the_same_tokens_at_any_length():
 
 
 @given(st.integers(0, 300), st.integers(3, 40))
-def test_windows_answer_for_each_token_once(tokens, length):
+def test_windows_predict_each_token_once(tokens, length):
     covering = windows(tokens, length)
     assert [t for w in covering for t in range(w.first, w.last)] == list(range(tokens))
     assert all(w.start <= w.first <= w.last <= w.end <= w.start + length - 2 for w in covering)
 
 
 @given(st.lists(st.tuples(st.integers(1, 16), st.integers(1, 4)), max_size=30))
-def test_rows_hold_every_example_within_both_limits(shapes):
+def test_sequences_hold_every_example_within_both_limits(shapes):
     examples = [
         Example(np.zeros(tokens), None, np.zeros(targets), None) for tokens, targets in shapes
     ]
@@ -171,10 +171,10 @@ def test_the_cache_is_keyed_by_content_and_tokenizer(tmp_path, monkeypatch):
 
 
 def test_a_batch_needs_no_history_and_splits_into_shares(tokenizer):
-    """Resuming at any step gives the order that remained, and each process its own rows."""
+    """Resuming at any step gives the order that remained, and each process its own sequences."""
 
     def batch(step, share=slice(None)):
-        packed = fe.PackedText(tokenized([np.arange(58) % 50 + 5]), tokenizer, 8)  # Ten rows.
+        packed = fe.PackedText(tokenized([np.arange(58) % 50 + 5]), tokenizer, 8)  # Ten sequences.
         return fe.training_batch(packed, step, share, batch_size=4, rate=0.3).rows.ids
 
     in_order = [batch(step) for step in range(6)]

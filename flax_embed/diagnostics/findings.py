@@ -18,7 +18,7 @@ class Finding:
     message: str
     fix: str = "Nothing to do."
     ids: Sequence[int] = ()
-    """All the rows or positions concerned; the message names only a few."""
+    """All the token ids or positions concerned; the message names only a few."""
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
@@ -40,7 +40,7 @@ def some_of(names: Sequence[str]) -> str:
 def counted(count: int, noun: str) -> str:
     """Puts a number before a noun.
 
-    >>> counted(1, "row"), counted(1200, "row")
-    ('1 row', '1,200 rows')
+    >>> counted(1, "token"), counted(1200, "token")
+    ('1 token', '1,200 tokens')
     """
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

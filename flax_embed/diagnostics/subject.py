@@ -27,7 +27,7 @@ _CHARTED_LENGTH = 512
 
 @dataclasses.dataclass
 class Subject:
-    """What is examined: a table, and as much round it as there is."""
+    """An embedding table, and as much round it as there is."""
 
     title: str
     table: np.ndarray
@@ -42,10 +42,11 @@ class Subject:
     def of(
         cls, subject: Any, padding_id: int | None = None, revision: str | None = None
     ) -> "Subject":
-        """Takes a model's name or folder, a model, an input layer or a table."""
+        """Takes a model's name or folder, a model, an input layer or an embedding table."""
         if isinstance(subject, str | os.PathLike):
             stored, settings = read_unchecked(subject, revision)
-            whole, records = cls.of(Model(**stored._asdict())), read_metrics(Path(subject))
+            whole = cls.of(Model(**stored._asdict()))
+            records = read_metrics(Path(subject))
             stated = {**whole.stored, **settings}
             return dataclasses.replace(whole, title=str(subject), stored=stated, records=records)
         if isinstance(subject, Model):
@@ -57,14 +58,14 @@ class Subject:
         table = np.asarray(subject[...] if isinstance(subject, nnx.Variable) else subject)
         if table.ndim != 2 or not table.size or table.dtype.kind in "OSU":
             raise InputError(f"Expected a model, a layer or a matrix, got {subject!r:.60}.")
-        title = f"A table of {len(table):,} × {table.shape[1]}"
+        title = f"An embedding table of {len(table):,} × {table.shape[1]}"
         return cls(title, table.astype(np.float32, copy=False), padding_id)
 
-    def name(self, row: int) -> str:
-        """Spells a row as its token, or else as its number."""
+    def name(self, index: int) -> str:
+        """Returns an id's token, or else its number."""
         if self.model is None:
-            return str(row)
-        return self.model.tokenizer.readable(row) or f"row {row}"
+            return str(index)
+        return self.model.tokenizer.readable(index) or f"id {index}"
 
     def examine(self) -> Iterator[Finding]:
         """Runs every check that needs no text."""
@@ -82,26 +83,22 @@ class Subject:
             yield from check_layer(self.layer)
 
     def _positions(self) -> np.ndarray | None:
-        """Returns a vector for each position. RoPE turns a vector as far as sinusoids lie apart."""
+        """Returns a vector for each position. For RoPE, sinusoids with the same angles."""
         if self.model is None or (config := self.model.config).positions != "rope":
             return None if self.layer is None else position_vectors(self.layer, _CHARTED_LENGTH)
-        places = np.arange(min(config.max_length, _CHARTED_LENGTH))
-        width, base = config.features // config.num_heads, config.position_base
-        return np.asarray(sinusoidal(places, width, base=base, scale=config.position_scale))
+        positions = np.arange(min(config.max_length, _CHARTED_LENGTH))
+        width = config.features // config.num_heads
+        base = config.position_base
+        return np.asarray(sinusoidal(positions, width, base=base, scale=config.position_scale))
 
     def write_report(
-        self, path: Path, findings: Sequence[Finding], counts: np.ndarray | None, **options: int
+        self, path: Path, findings: list[Finding], counts: np.ndarray | None, map_points: int = 2000
     ) -> None:
-        """Writes the page. `counts` are the tokens' in some corpus."""
-        from flax_embed.diagnostics.report.page import Report  # Plotting takes a second to import.
+        """Writes the page. `counts` come from a corpus; `map_points` bounds t-SNE's time."""
+        from flax_embed.diagnostics.report import page  # Plotting takes a second to import.
 
-        Report(
-            title=self.title,
-            findings=findings,
-            table=self.table,
-            name=self.name,
-            positions=self._positions(),
-            counts=counts,
-            records=self.records,
-            **options,
-        ).write(path)
+        charts = page.draw_charts(self.table, self._positions(), counts, self.records)
+        points = page.map_tokens(self.table, counts, findings, map_points)
+        page.write_page(
+            path, title=self.title, findings=findings, charts=charts, points=points, name=self.name
+        )

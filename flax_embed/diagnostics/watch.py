@@ -7,17 +7,19 @@ from collections.abc import Iterator, Mapping
 
 from flax_embed.diagnostics.findings import Finding
 
-TABLE_GRADIENT = "embed/embedding/gradient_norm"
+_EMBEDDING_GRADIENT = "embed/embedding/gradient_norm"
 _PATIENCE = 3  # Records: one odd batch is no fault.
-_EXPLOSION_FACTOR, _EXPLOSION_FLOOR = 20, 10
-_PLATEAU_STEPS, _PLATEAU_MARGIN = 300, 0.1
+_EXPLOSION_FACTOR = 20
+_EXPLOSION_FLOOR = 10
+_PLATEAU_STEPS = 300
+_PLATEAU_MARGIN = 0.1
 _OVERFITTING_MARGIN = 0.1
 
 Record = Mapping[str, float]
 
 
 class Watch:
-    """Follows one run. Each check speaks once."""
+    """Follows one run. Each check warns once."""
 
     def __init__(self) -> None:
         self.findings: dict[str, Finding] = {}
@@ -28,8 +30,8 @@ class Watch:
     def see(self, record: Record) -> list[Finding]:
         """Takes the next line of metrics.jsonl, and returns what is new."""
         self._recent.append(record)
-        if TABLE_GRADIENT in record and len(self._early_norms) < 5:
-            self._early_norms.append(record[TABLE_GRADIENT])
+        if _EMBEDDING_GRADIENT in record and len(self._early_norms) < 5:
+            self._early_norms.append(record[_EMBEDDING_GRADIENT])
         found = [*self._gradients(record), *self._positions(), *self._losses(record)]
         new = [
             Finding(check, "warning", f"At step {record['step']:,.0f}, {message}", fix)
@@ -46,48 +48,40 @@ class Watch:
 
     def _gradients(self, record: Record) -> Iterator[tuple[str, str, str]]:
         if record.get("skipped_steps"):
-            yield (
-                "non_finite_steps",
-                "a step was skipped because its gradient was not finite.",
-                "If it recurs, lower `--learning-rate` or use `--precision float32`.",
-            )
-        if not (norms := self._lately(TABLE_GRADIENT)):
+            fix = "If it recurs, lower `--learning-rate` or use `--precision float32`."
+            yield "non_finite_steps", "a step was skipped because its gradient was not finite.", fix
+        if not (norms := self._lately(_EMBEDDING_GRADIENT)):
             return
-        now, usual = statistics.median(norms), statistics.median(self._early_norms)
+        now = statistics.median(norms)
+        usual = statistics.median(self._early_norms)
         if now > max(_EXPLOSION_FACTOR * usual, _EXPLOSION_FLOOR):
-            yield (
-                "exploding_gradients",
-                f"the token table's gradient has grown from {usual:.2g} to {now:.3g}. "
-                "The rate is probably too high.",
-                "Lower `--learning-rate` or `--embedding-rate`, or raise `--warmup-steps`.",
-            )
+            message = f"the token embeddings' gradient has grown from {usual:.2g} to {now:.3g}."
+            fix = "Lower `--learning-rate` or `--embedding-rate`, or raise `--warmup-steps`."
+            yield "exploding_gradients", f"{message} The learning rate is probably too high.", fix
         if (totals := self._lately("gradient_norm")) and max(norms) <= 1e-6 * max(totals):
-            yield (
-                "dead_gradients",
-                "no gradient reaches the token table. A layer above it has probably collapsed.",
-                "Lower `--learning-rate` or `--weight-decay`; `doctor` checks a starting model.",
-            )
+            message = "no gradient reaches the token embeddings. A layer has probably collapsed."
+            fix = "Lower `--learning-rate` or `--weight-decay`; `doctor` checks a pretrained model."
+            yield "dead_gradients", message, fix
 
     def _positions(self) -> Iterator[tuple[str, str, str]]:
         if max(self._lately("position_effect"), default=1) < 1e-4:
-            yield (
-                "dead_positions",
-                "positions have no effect: the model reads text as a bag of words.",
-                "Choose `--positions` other than none; `doctor` checks a starting model's table.",
-            )
+            message = "positions have no effect: the model reads text as a bag of words."
+            fix = "Choose `--positions` other than none; `doctor` checks a pretrained model's."
+            yield "dead_positions", message, fix
 
     def _losses(self, record: Record) -> Iterator[tuple[str, str, str]]:
         if not record.keys() >= {"loss", "valid_sample_loss"}:
             return
         self._scored.append(record)
-        loss, best = record["valid_sample_loss"], min(self._scored, key=_held_out)
+        loss = _held_out(record)
+        best = min(self._scored, key=_held_out)
         unigram = record.get("valid_sample_unigram_loss", math.inf)
         if record["step"] >= _PLATEAU_STEPS and _held_out(best) > unigram - _PLATEAU_MARGIN:
             yield (
                 "plateau",
                 f"the held-out loss is {loss:.2f}, and guessing by frequency alone gives "
                 f"{unigram:.2f}. Attention has probably not found the neighbouring tokens.",
-                "Keep `--neighbour-init` on, with RoPE or learned positions, and lower the rate.",
+                "Use `--neighbour-init`, RoPE or learned positions, and a lower learning rate.",
             )
         margin = _OVERFITTING_MARGIN + record.get("valid_sample_targets", math.inf) ** -0.5
         risen = min(map(_held_out, self._scored[-2:])) > _held_out(best) + margin

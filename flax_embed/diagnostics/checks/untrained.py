@@ -1,22 +1,26 @@
-"""Finds the rows that training never shaped, from their values alone.
+"""Finds the embeddings that training never shaped, from their values alone.
 
-Such a row is its random start, plus whatever push every unseen token got alike from a tied head
-and weight decay. So it is either noise, or noise round a centre that it shares with its kind.
+Such an embedding is its random initialisation, plus the update that every unseen token got alike
+from a tied head and weight decay. So it is noise, perhaps round a centre that others share.
 """
 
 import numpy as np
 
-_SAMPLE, _SEEDS, _CORE = 8192, 2048, 24
+_SAMPLE = 8192
+_SEEDS = 2048
+_CORE = 24
 _CLUSTERS_TRIED = 24
 _MOST_STRUCTURE = 1.6  # Noise scores 1; in a well-trained table, numbers or names score 2 or more.
 # After a short run, a family such as surnames is also noise round a centre, but loose or small.
-_TIGHT, _TIGHT_FOR_A_CROWD, _CROWD = 0.9, 0.7, 64
+_TIGHT = 0.9
+_TIGHT_IF_LARGE = 0.7
+_LARGE = 64
 _NEAR_CORE = 0.8
 
 
-def units(rows: np.ndarray, centre: np.ndarray | float = 0.0) -> np.ndarray:
-    """Returns each row's direction from `centre`, or zero where it has none or is not finite."""
-    offsets = rows - centre  # The only copy: a table may be a gigabyte.
+def units(vectors: np.ndarray, centre: np.ndarray | float = 0.0) -> np.ndarray:
+    """Returns each vector's direction from `centre`, or zero where it has none or is not finite."""
+    offsets = vectors - centre  # The only copy: a table may be a gigabyte.
     lengths = np.sqrt(np.einsum("ij,ij->i", offsets, offsets))
     usable = np.isfinite(lengths) & (lengths > 0)
     offsets[~usable] = 0
@@ -25,13 +29,13 @@ def units(rows: np.ndarray, centre: np.ndarray | float = 0.0) -> np.ndarray:
 
 
 def centred_units(table: np.ndarray) -> np.ndarray:
-    """Returns each row's direction from the table's centre, which a few wild rows do not move."""
+    """Returns each embedding's direction from the median, which a few outliers do not move."""
     sample = table[:: max(len(table) // _SAMPLE, 1)]
     return units(table, np.median(np.nan_to_num(sample), axis=0))
 
 
-def untrained_rows(table: np.ndarray) -> np.ndarray:
-    """Returns the numbers of the rows that look untrained, in order."""
+def untrained_ids(table: np.ndarray) -> np.ndarray:
+    """Returns the ids whose embeddings look untrained, in order."""
     if len(table) < 8 * _CORE or table.shape[1] < _CORE:
         return np.zeros(0, int)
     sample = np.random.default_rng(0).permutation(len(table))[:_SAMPLE]
@@ -48,9 +52,10 @@ def _clustered(directions: np.ndarray, sample: np.ndarray) -> np.ndarray:
         for _ in range(3):
             core = directions[np.argpartition(directions @ centre, -_CORE)[-_CORE:]]
             centre = units(core.mean(0, keepdims=True))[0]
-        cosines, tightness = directions @ centre, float(np.median(core @ centre))
+        cosines = directions @ centre
+        tightness = float(np.median(core @ centre))
         members = cosines > _NEAR_CORE * tightness
-        least = _TIGHT_FOR_A_CROWD if members.sum() >= _CROWD else _TIGHT
+        least = _TIGHT_IF_LARGE if members.sum() >= _LARGE else _TIGHT
         if tightness > least and _structure(core) < _MOST_STRUCTURE:
             found |= members
         density[density.argmax()] = -1
@@ -58,33 +63,34 @@ def _clustered(directions: np.ndarray, sample: np.ndarray) -> np.ndarray:
     return found
 
 
-def _structure(rows: np.ndarray) -> float:
-    """The spread of the cosines between rows' offsets from their mean, over that of noise."""
-    offsets = units(rows, rows.mean(0))
-    cosines = (offsets @ offsets.T)[np.triu_indices(len(rows), 1)]
-    return float(cosines.std() * np.sqrt(rows.shape[1]))
+def _structure(vectors: np.ndarray) -> float:
+    """The standard deviation of the cosines between the centred vectors, over that of noise."""
+    offsets = units(vectors, vectors.mean(0))
+    cosines = (offsets @ offsets.T)[np.triu_indices(len(vectors), 1)]
+    return float(cosines.std() * np.sqrt(vectors.shape[1]))
 
 
 def _random(table: np.ndarray, sample: np.ndarray) -> np.ndarray:
-    """Marks rows that, like a random vector, follow neither the table nor any other row."""
-    directions, width = units(table), table.shape[1]
+    """Marks embeddings that, like noise, follow neither the main axes nor any other embedding."""
+    directions = units(table)
+    width = table.shape[1]
     axes = np.linalg.eigh(directions[sample].T @ directions[sample])[1][:, -(width // 8) :]
     shares = np.square(directions @ axes).sum(1)
     chance = axes.shape[1] / width
     noise = chance + 3 * np.sqrt(2 * chance * (1 - chance) / width)  # Of a beta distribution.
     found = (shares > 0) & (shares < noise) & (np.median(shares) > noise)
     if found.any():
-        # The largest of so many cosines between random vectors is about √(2 ln rows / width).
+        # The largest of so many cosines between random vectors is about √(2 ln count / width).
         by_chance = 1.1 * np.sqrt(2 * np.log(len(table)) / width)
         usual = np.median(_nearest(directions, sample[:256]))
         found[found] = _nearest(directions, np.flatnonzero(found)) < min(by_chance, 0.62 * usual)
     return found
 
 
-def _nearest(directions: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Returns the cosine between each of `rows` and the row most like it."""
+def _nearest(directions: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Returns the cosine between each of `ids` and the embedding most like it."""
     best = []
-    for part in np.array_split(rows, len(rows) // 128 + 1):
+    for part in np.array_split(ids, len(ids) // 128 + 1):
         cosines = directions[part] @ directions.T
         cosines[np.arange(len(part)), part] = 0
         best.append(cosines.max(1))

@@ -20,7 +20,8 @@ def _axes(x: str, y: str) -> Axes:
 
 
 def _svg(axes: Axes) -> str:
-    file, figure = io.StringIO(), axes.get_figure(root=True)
+    file = io.StringIO()
+    figure = axes.get_figure(root=True)
     assert figure is not None
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "flax_embed"}):
         figure.savefig(file, format="svg", dpi=120, metadata={"Date": None, "Creator": None})
@@ -45,16 +46,16 @@ def curves(
 
 
 def norm_histogram(norms: np.ndarray) -> str:
-    """Draws how many rows have each length."""
-    axes = _axes("length of a row", "rows")
+    """Draws how many embeddings have each norm."""
+    axes = _axes("norm", "embeddings")
     axes.stairs(*np.histogram(norms[np.isfinite(norms)], 80), fill=True)
     axes.set_yscale("symlog")
     return _svg(axes)
 
 
 def norm_by_frequency(norms: np.ndarray, counts: np.ndarray | None) -> str:
-    """Draws rows' lengths against their counts; without any, against ids, which follow rank."""
-    axes = _axes("id" if counts is None else "count in the corpus + 1", "length of a row")
+    """Draws norms against the tokens' counts; without any, against ids, which follow rank."""
+    axes = _axes("id" if counts is None else "count in the corpus + 1", "norm")
     x = np.arange(len(norms)) if counts is None else counts[: len(norms)] + 1
     every = slice(None, len(x), len(x) // 20_000 + 1)
     axes.plot(x[every], norms[every], ".", ms=2, alpha=0.4, rasterized=True)
@@ -64,7 +65,8 @@ def norm_by_frequency(norms: np.ndarray, counts: np.ndarray | None) -> str:
 
 def position_similarity(vectors: np.ndarray) -> str:
     """Draws the cosine between each two positions."""
-    axes, directions = _axes("position", "position"), units(vectors[:: len(vectors) // 1024 + 1])
+    axes = _axes("position", "position")
+    directions = units(vectors[:: len(vectors) // 1024 + 1])
     extent = (0, len(vectors), len(vectors), 0)
     image = axes.imshow(directions @ directions.T, "RdBu_r", vmin=-1, vmax=1, extent=extent)
     axes.figure.colorbar(image)

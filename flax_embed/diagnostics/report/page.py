@@ -1,8 +1,7 @@
 """One page that needs no other file, no network and no script."""
 
 import base64
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -25,14 +24,9 @@ _LOSSES = {
 }
 _GRADIENTS = {
     "gradient_norm": "all weights",
-    **{
-        f"embed/{table}/gradient_norm": name
-        for table, name in (
-            ("embedding", "token table"),
-            ("position_table", "position table"),
-            ("segment_table", "segment table"),
-        )
-    },
+    "embed/embedding/gradient_norm": "token embeddings",
+    "embed/position_table/gradient_norm": "position embeddings",
+    "embed/segment_table/gradient_norm": "segment embeddings",
 }
 
 
@@ -47,56 +41,47 @@ def is_report(path: Path) -> bool:
         return file.read(len(opening)) == opening
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Report:
-    """What the page shows. `name` spells a row; `map_points` bounds t-SNE's time."""
+def write_page(path: Path, **content: Any) -> None:
+    """Writes the page, from its `title`, `findings`, `charts`, map `points` and ids' `name`."""
+    template = jinja2.Template(_template(), autoescape=True, trim_blocks=True)
+    write_text(path, well_formed(template.render(content)))
 
-    title: str
-    findings: Sequence[Finding]
-    table: np.ndarray
-    name: Callable[[int], str]
-    positions: np.ndarray | None = None
-    counts: np.ndarray | None = None
-    records: Sequence[Mapping[str, float]] = ()
-    map_points: int = 2000
 
-    def write(self, path: Path) -> None:
-        """Writes the page."""
-        page = jinja2.Template(_template(), autoescape=True, trim_blocks=True).render(
-            title=self.title, findings=self.findings, charts=self._charts(), points=self._map()
-        )
-        write_text(path, well_formed(page))
+def draw_charts(
+    table: np.ndarray,
+    positions: np.ndarray | None,
+    counts: np.ndarray | None,
+    records: Sequence[Mapping[str, float]],
+) -> dict[str, str]:
+    """Returns the charts that there is data for, by title, as SVG in Base64."""
+    norms = np.sqrt(np.einsum("ij,ij->i", table, table, dtype=np.float64))
+    drawn = {
+        "Loss": charts.curves(records, _LOSSES, "loss"),
+        "Gradients": charts.curves(records, _GRADIENTS, "norm", log=True),
+        "Embedding norms": charts.norm_histogram(norms),
+        "Norm against frequency": charts.norm_by_frequency(norms, counts),
+        "Position similarity": None if positions is None else charts.position_similarity(positions),
+    }
+    return {title: base64.b64encode(svg.encode()).decode() for title, svg in drawn.items() if svg}
 
-    def _charts(self) -> dict[str, str]:
-        norms = np.sqrt(np.einsum("ij,ij->i", self.table, self.table, dtype=np.float64))
-        drawn = {
-            "Loss": charts.curves(self.records, _LOSSES, "loss"),
-            "Gradients": charts.curves(self.records, _GRADIENTS, "norm", log=True),
-            "Row norms": charts.norm_histogram(norms),
-            "Norm against frequency": charts.norm_by_frequency(norms, self.counts),
-        }
-        if self.positions is not None:
-            drawn["Position similarity"] = charts.position_similarity(self.positions)
-        return {
-            title: base64.b64encode(svg.encode()).decode() for title, svg in drawn.items() if svg
-        }
 
-    def _map(self) -> list[dict[str, Any]]:
-        """Places the commonest tokens, a spread of the others, and some that findings name."""
-        rows = len(self.table)
-        order = np.arange(rows) if self.counts is None else np.argsort(-self.counts[:rows])
-        common = order[: 0 if self.counts is None else self.map_points // 2]
-        spread = order[:: -(-len(order) // (self.map_points - len(common)))]
-        named = [f.ids for f in self.findings if f.check.endswith(("_rows", "non_finite"))]
-        flagged = set().union(*named)
-        ids = np.unique([*common, *spread, *(i for some in named for i in some[:20])])
-        directions = centred_units(self.table[ids])
-        if min(directions.shape) < 4 or not np.ptp(directions, axis=0).any():
-            return []
-        tsne = TSNE(perplexity=min(20, len(ids) / 4), max_iter=400, angle=0.8, random_state=0)
-        places = tsne.fit_transform(directions)
-        places = (places - places.min(0)) / np.ptp(places, axis=0).clip(1e-9)
-        return [
-            {"x": 20 + 960 * x, "y": 30 + 550 * y, "token": self.name(i), "flagged": i in flagged}
-            for i, (x, y) in zip(ids.tolist(), places.tolist(), strict=True)
-        ]
+def map_tokens(
+    table: np.ndarray, counts: np.ndarray | None, findings: Sequence[Finding], size: int
+) -> list[dict[str, Any]]:
+    """Lays out about `size` tokens with t-SNE: the commonest, a sample, and some faulty ones."""
+    order = np.arange(len(table)) if counts is None else np.argsort(-counts[: len(table)])
+    common = order[: 0 if counts is None else size // 2]
+    sample = order[:: -(-len(order) // (size - len(common)))]
+    named = [f.ids for f in findings if f.check.endswith(("_rows", "non_finite"))]
+    flagged = set().union(*named)
+    ids = np.unique([*common, *sample, *(i for some in named for i in some[:20])])
+    directions = centred_units(table[ids])
+    if min(directions.shape) < 4 or not np.ptp(directions, axis=0).any():
+        return []
+    tsne = TSNE(perplexity=min(20, len(ids) / 4), max_iter=400, angle=0.8, random_state=0)
+    points = tsne.fit_transform(directions)
+    points = (points - points.min(0)) / np.ptp(points, axis=0).clip(1e-9)
+    return [
+        {"x": 20 + 960 * x, "y": 30 + 550 * y, "id": i, "flagged": i in flagged}
+        for i, (x, y) in zip(ids.tolist(), points.tolist(), strict=True)
+    ]

@@ -51,6 +51,9 @@ def test_invisible_characters_are_a_fault_only_where_the_tokenizer_sees_them(exa
     message = faults(examine(lines, model))["invisible_characters"]["message"]
     assert "1 invisible character: U+200B ZERO WIDTH SPACE" in message
     assert message.endswith("line 61.")
+    # Cleaning keeps a control of text direction, so `adapt` alone is not the fix.
+    finding = faults(examine([*CLEAN, "wor\u202ald"], model))["invisible_characters"]
+    assert "delete those" in finding["fix"]
 
 
 def test_a_model_that_only_knows_frequencies_is_found_out(examine):

@@ -37,7 +37,7 @@ def changed(model, path, change, **config):
     return dataclasses.replace(model, encoder=encoder)
 
 
-def test_the_only_fault_of_a_healthy_model_is_its_unused_rows(bert, healthy):
+def test_the_only_fault_of_a_healthy_model_is_its_unused_embeddings(bert, healthy):
     assert list(healthy) == ["untrained_rows"]
     unused = {i for i in range(1000) if bert.tokenizer.token(i).startswith("[unused")}
     flagged = set(faults(fe.doctor(bert.encoder.embed.embedding))["untrained_rows"]["ids"])
@@ -81,7 +81,7 @@ def test_a_fault_in_the_weights(bert, healthy, path, change, check, severity, na
 
 
 @pytest.mark.parametrize("count", [1, 5, 300])
-def test_rows_left_at_a_random_start_are_named(bert, healthy, count):
+def test_embeddings_left_at_their_initialisation_are_named(bert, healthy, count):
     rows = CAT + np.arange(count)
     planted = changed(bert, TABLE, lambda t: t.at[rows].set(NOISE[rows]))
     new = set(faults(fe.doctor(planted))["untrained_rows"]["ids"]) - set(
@@ -97,6 +97,11 @@ def saved(bert, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def saved_faults(saved):
+    return faults(fe.doctor(saved))
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "check"),
     [
@@ -106,11 +111,11 @@ def saved(bert, tmp_path_factory):
         ("config.json", '"sep_token_id": 102', '"sep_token_id": 2', "special_ids"),
     ],
 )
-def test_a_tokenizer_that_does_not_belong(saved, tmp_path, file, old, new, check):
+def test_a_tokenizer_that_does_not_belong(saved, saved_faults, tmp_path, file, old, new, check):
     path = shutil.copytree(saved, tmp_path / "copy") / file
     path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
     assert faults(fe.doctor(path.parent))[check]["severity"] == "error"
-    assert check not in faults(fe.doctor(saved))
+    assert check not in saved_faults
     if file == "tokenizer.json":
         with pytest.raises(fe.InputError, match="Cannot load"):
             fe.load(path.parent)

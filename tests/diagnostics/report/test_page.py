@@ -45,7 +45,7 @@ def test_a_run_leaves_a_report_whose_tokens_are_text_and_show_on_hover(visit, tm
         "Findings",
         "Loss",
         "Gradients",
-        "Row norms",
+        "Embedding norms",
         "Norm against frequency",
         "Position similarity",
         "Map of the tokens",
@@ -77,4 +77,4 @@ def test_the_page_never_replaces_another_kind_of_file(tmp_path, name):
 def test_the_page_replaces_an_earlier_report(tmp_path):
     for rows in (2, 3):
         fe.doctor(np.eye(rows), html=tmp_path / "a.html")
-    assert "A table of 3 × 3" in (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert "An embedding table of 3 × 3" in (tmp_path / "a.html").read_text(encoding="utf-8")

@@ -4,9 +4,8 @@ A library's error cannot: Orbax reports a file that it may not read as one that 
 checkpoint is damaged only if we read its files ourselves, and one is missing or has changed.
 """
 
-import asyncio
 import json
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -14,17 +13,15 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint.experimental.v1 as ocp
-import tensorstore
 from etils import epath
 from jaxtyping import Array
-from orbax.checkpoint.type_handlers import merge_ocdbt_per_process_files
 
 from flax_embed._base.errors import InputError
-from flax_embed._base.storage import entries, file_checksum, files_under, write_json, write_text
-from flax_embed.training import hosts
+from flax_embed._base.storage import file_checksum, files_under, write_json, write_text
+from flax_embed.training import checkpoint_keys, hosts, migration
+from flax_embed.training.step import TrainState
 
 COMMIT_FILE = "checksums.json"
-_MANIFEST = "manifest.ocdbt"
 
 
 class DamagedCheckpointError(OSError):
@@ -53,10 +50,16 @@ def check_path(path: Path) -> None:
 
 
 @jax.jit
+def _bits(x: Array) -> Array:
+    """Reads any array, a random key too, as unsigned integers in the shape that Orbax stores."""
+    is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(x) if is_key else x.view(f"uint{8 * x.itemsize}")
+
+
+@jax.jit
 def _checksum(arrays: dict[str, Array]) -> Array:
-    """Adds up all 32-bit words, which any flipped bit changes and no sharding does."""
-    words = [jax.lax.bitcast_convert_type(x, jnp.uint32).sum() for x in arrays.values()]
-    return jnp.stack(words).sum()
+    """Adds up all words, which any flipped bit changes and no sharding does."""
+    return jnp.stack([_bits(x).sum(dtype=jnp.uint32) for x in arrays.values()]).sum()
 
 
 def _file_checksums(path: Path) -> dict[str, str]:
@@ -73,12 +76,12 @@ def _open(path: Path) -> tuple[dict[str, tuple[int, ...]], int]:
     return shapes, saved.custom_metadata["checksum"]
 
 
-def start_saving(path: Path, arrays: dict[str, Array], texts: dict[str, str]) -> Future[None]:
-    """Saves arrays and text files in the background, and commits them once they can be opened."""
+def start_saving(path: Path, state: TrainState, texts: dict[str, str]) -> Future[None]:
+    """Saves a state and text files in the background, and commits them once they can be opened."""
+    arrays = checkpoint_keys.flatten(state)
+    checksum = int(_checksum(arrays))
     with _context():
-        response = ocp.save_async(
-            path, arrays, custom_metadata={"checksum": int(_checksum(arrays))}
-        )
+        response = ocp.save_async(path, arrays, custom_metadata={"checksum": checksum})
 
     def commit() -> None:
         response.result()
@@ -88,18 +91,15 @@ def start_saving(path: Path, arrays: dict[str, Array], texts: dict[str, str]) ->
                 write_text(path / name, text)
             write_json(path / COMMIT_FILE, _file_checksums(path))
 
-    pool = ThreadPoolExecutor(1)
-    saving = pool.submit(commit)
-    pool.shutdown(wait=False)
-    return saving
+    return ThreadPoolExecutor(1).submit(commit)  # The thread ends with its only task.
 
 
-def load(path: Path, like: dict[str, Any]) -> dict[str, Array]:
-    """Returns a checkpoint's arrays, with the shapes and shardings of `like`.
+def load(path: Path, like: TrainState) -> TrainState:
+    """Returns a checkpoint's state, with the structure and shardings of `like`.
 
     Raises:
       DamagedCheckpointError: If a file is missing or a checksum fails.
-      InputError: If the arrays are of another model.
+      InputError: If the arrays are of another model or optimiser.
       OSError: If anything else is in the way, such as a lack of memory or permission.
     """
     try:
@@ -130,59 +130,34 @@ def describe(error: BaseException) -> str:
     return str(error).partition("\n")[0][:300].rstrip(". ") or type(error).__name__
 
 
-def _load(path: Path, like: dict[str, Any]) -> dict[str, Array]:
-    hosts.on_leader(lambda: _add_missing_manifest(path))
+def _load(path: Path, like: TrainState) -> TrainState:
+    hosts.on_leader(lambda: migration.add_missing_manifest(_LiteralPath(path), COMMIT_FILE))
     shapes, checksum = _open(path)
-    expected = {name: leaf.shape for name, leaf in like.items()}
-    if different := sorted({name for name, _ in shapes.items() ^ expected.items()}):
+    keys = migration.current_keys(shapes)
+    leaves = checkpoint_keys.flatten(like, one_count=checkpoint_keys.COUNT in keys.values())
+    found = {(keys[name], shape) for name, shape in shapes.items()}
+    expected = {(key, _bits.eval_shape(leaf).shape) for key, leaf in leaves.items()}
+    if different := sorted({key for key, _ in found ^ expected}):
         raise InputError(
             f"{path} is of another model or optimiser. These differ: {', '.join(different[:6])}."
         )
     with _context():
-        arrays: dict[str, Array] = ocp.load(path, like)
+        arrays = ocp.load(path, {name: leaves[key] for name, key in keys.items()})
     if int(_checksum(arrays)) != checksum:
         raise DamagedCheckpointError(f"{path} fails its checksum")
-    return arrays
+    return checkpoint_keys.unflatten({key: arrays[name] for name, key in keys.items()}, like)
 
 
 def _damage(path: Path, error: Exception) -> str | None:
     """Says how the files differ from those that were saved. One that cannot be read raises."""
     found = _file_checksums(path)
     if COMMIT_FILE not in found:
-        return _damage_in_format_2(path, found, error)
-    if not _is_json(path / COMMIT_FILE):
+        return migration.damage_in_format_2(path, found, describe(error))
+    try:
+        expected = json.loads((path / COMMIT_FILE).read_bytes())
+    except ValueError:
         return f"has a garbled {COMMIT_FILE}"
-    for name, checksum in json.loads((path / COMMIT_FILE).read_bytes()).items():
+    for name, checksum in expected.items():
         if found.get(name) != checksum:
             return f"fails the checksum of {name}" if name in found else f"lacks {name}"
     return None
-
-
-def _damage_in_format_2(path: Path, files: Container[str], error: Exception) -> str | None:
-    """It has no checksums of files, so this goes by Orbax's own and by TensorStore's verdict."""
-    for name in ("_CHECKPOINT_METADATA", "state/_METADATA"):
-        if name not in files:
-            return f"lacks {name}"
-        if not _is_json(path / name):
-            return f"has a garbled {name}"
-    lost = describe(error).startswith(("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE"))
-    return f"has lost data: {describe(error)}" if lost else None
-
-
-def _is_json(file: Path) -> bool:
-    try:
-        json.loads(file.read_bytes())
-    except ValueError:
-        return False
-    return True
-
-
-def _add_missing_manifest(path: Path) -> None:
-    """Completes what format 2 saved under a path with `[`: all but the index of the arrays."""
-    state = path / "state"
-    held = entries(state)
-    if COMMIT_FILE not in entries(path) and "ocdbt.process_0" in held and _MANIFEST not in held:
-        context = tensorstore.Context({"cache_pool#ocdbt": {}})
-        merging = merge_ocdbt_per_process_files(_LiteralPath(state), context, use_zarr3=True)
-        with ThreadPoolExecutor(1) as pool:  # A notebook's thread runs an event loop of its own.
-            pool.submit(asyncio.run, merging).result()

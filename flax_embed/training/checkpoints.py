@@ -12,17 +12,18 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from orbax.checkpoint.experimental.v1.training import preservation_policies as policies
+
 from flax_embed._base.errors import InputError
 from flax_embed._base.scratch import remove
-from flax_embed._base.storage import entries, local_path, move_files, write_text
-from flax_embed._base.trees import map_named, named_leaves
-from flax_embed.training import checkpoint_files, hosts
+from flax_embed._base.storage import entries, local_path, move_files
+from flax_embed.training import checkpoint_files, hosts, migration
 from flax_embed.training.checkpoint_files import COMMIT_FILE, DamagedCheckpointError
 from flax_embed.training.metrics import METRICS_FILE, Record, as_lines, read_metrics
 from flax_embed.training.step import TrainState
@@ -45,7 +46,7 @@ class Schedule(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """A checkpoint that was saved to the end."""
+    """A checkpoint: its step, its folder, and the schedule of the run that saved it."""
 
     step: int
     path: Path
@@ -55,6 +56,16 @@ class Saved(NamedTuple):
         """Whether a run on `schedule` passes through this very state."""
         shared = min(self.schedule.decay_start, schedule.decay_start)
         return self.schedule == schedule or self.step <= shared
+
+    def records(self) -> list[Record]:
+        """Returns the metrics up to this step: its own copy, or else the run folder's."""
+        holder = self.path if METRICS_FILE in entries(self.path) else self.path.parent.parent
+        return [record for record in read_metrics(holder) if record["step"] <= self.step]
+
+    def history(self, records: Sequence[Record]) -> dict[str, str]:
+        """Returns the text files that go beside the arrays, by name."""
+        schedule = json.dumps(self.schedule._asdict())
+        return {METRICS_FILE: as_lines(records), _SCHEDULE_FILE: schedule}
 
 
 def has_checkpoints(folder: Path) -> bool:
@@ -108,11 +119,7 @@ class Checkpoints:
 
     def records(self, step: int) -> list[Record]:
         """Returns the metrics up to one of `steps`, or up to step 0."""
-        return self._records_of(self._usable()[step]) if step else []
-
-    def _records_of(self, saved: Saved) -> list[Record]:
-        holder = saved.path if METRICS_FILE in entries(saved.path) else self.folder.parent
-        return [record for record in read_metrics(holder) if record["step"] <= saved.step]
+        return self._usable()[step].records() if step else []
 
     def save(
         self, state: TrainState, records: Sequence[Record] = (), *, keep: Collection[int] = ()
@@ -126,49 +133,41 @@ class Checkpoints:
         taken = str(step) in entries(self.folder)
         path = self.folder / (f"{step}-of-{self.schedule.steps}" if taken else str(step))
         hosts.on_leader(partial(self._mark_unfinished, path))
+        history = Saved(step, path, self.schedule).history(records)
         try:
-            saving = checkpoint_files.start_saving(
-                path, named_leaves(state), _history(self.schedule, records)
-            )
+            self._pending = checkpoint_files.start_saving(path, state, history), step, keep
         except Exception as error:
             raise _save_failure(step, error) from error
-        self._pending = saving, step, keep
 
     def wait(self) -> None:
         """Finishes the save in progress, and raises `OSError` if it failed."""
         if self._pending is None:
             return
-        (saving, step, keep), self._pending = self._pending, None
+        saving, step, keep = self._pending
+        self._pending = None
         try:
             if not hosts.is_leader():
                 saving.result()
             hosts.on_leader(saving.result)  # It has more to do, and so to fail at.
         except Exception as error:
             raise _save_failure(step, error) from error
-        # Until this run ends, each schedule keeps the step that runs longer than it go on from.
-        self._delete(lambda: [s for s in self._older(keep) if s.step != s.schedule.decay_start])
+        hosts.on_leader(partial(self._delete_superseded, keep, finished=False))
 
     def prune(self, *, keep: Collection[int] = ()) -> None:
         """Deletes what a finished run supersedes, which is nothing past its last step."""
+        hosts.on_leader(partial(self._delete_superseded, keep, finished=True))
 
-        def superseded() -> list[Saved]:
+    def _delete_superseded(self, keep: Collection[int], *, finished: bool) -> None:
+        usable = list(self._usable().values())
+        superseded = []
+        if finished:
             passed = [saved for saved in self.saved() if saved.step <= self.schedule.steps]
-            return self._older(keep) + [s for s in passed if not s.serves(self.schedule)]
-
-        self._delete(superseded)
-
-    def _older(self, keep: Collection[int]) -> list[Saved]:
-        kept = {*keep, self.schedule.decay_start}
-        older = list(self._usable().values())[:-_KEEP_NEWEST]
-        return [saved for saved in older if saved.step not in kept]
-
-    def _delete(self, choose: Callable[[], Iterable[Saved]]) -> None:
-        def delete() -> None:
-            for saved in choose():
-                self._mark_unfinished(saved.path)
-            self._sweep()
-
-        hosts.on_leader(delete)
+            superseded = [saved for saved in passed if not saved.serves(self.schedule)]
+        else:  # Each schedule keeps the step that runs longer than it go on from.
+            keep = [*keep, *(s.step for s in usable if s.step == s.schedule.decay_start)]
+        for saved in superseded + _unpreserved(usable, [*keep, self.schedule.decay_start]):
+            self._mark_unfinished(saved.path)
+        self._sweep()
 
     def _mark_unfinished(self, path: Path) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -186,8 +185,7 @@ class Checkpoints:
 
     def load(self, step: int, like: TrainState) -> TrainState:
         """Returns one of `steps`, laid out as `like`, which need hold only shapes."""
-        arrays = checkpoint_files.load(self._usable()[step].path, named_leaves(like))
-        return map_named(lambda name, _: arrays[name], like)
+        return checkpoint_files.load(self._usable()[step].path, like)
 
     def resume(self, like: TrainState) -> TrainState:
         """Returns the newest of `steps` that is not damaged, and moves the newer ones aside.
@@ -219,18 +217,16 @@ class Checkpoints:
 
     def add_missing_histories(self) -> None:
         """Gives format 2's checkpoints their schedule and metrics, before the run's own change."""
-
-        def add() -> None:
-            for saved in self.saved():
-                if _SCHEDULE_FILE not in entries(saved.path):
-                    for name, text in _history(saved.schedule, self._records_of(saved)).items():
-                        write_text(saved.path / name, text)
-
-        hosts.on_leader(add)
+        hosts.on_leader(lambda: migration.add_missing_histories(self.saved()))
 
 
-def _history(schedule: Schedule, records: Sequence[Record]) -> dict[str, str]:
-    return {METRICS_FILE: as_lines(records), _SCHEDULE_FILE: json.dumps(schedule._asdict())}
+def _unpreserved(checkpoints: Sequence[Saved], steps: Sequence[int]) -> list[Saved]:
+    """Returns those, given oldest first, that are neither among the newest nor at `steps`."""
+    newest = policies.LatestN(_KEEP_NEWEST)
+    policy = policies.AnyPreservationPolicy([newest, policies.CustomSteps(steps)])
+    # These two policies read only `step`.
+    preserved = policy.should_preserve(checkpoints, context=policies.PreservationContext())
+    return [saved for saved, kept in zip(checkpoints, preserved, strict=True) if not kept]
 
 
 def _save_failure(step: int, error: Exception) -> OSError:

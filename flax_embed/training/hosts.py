@@ -53,22 +53,23 @@ def is_leader() -> bool:
 
 
 def by_process(devices: Iterable[Any]) -> list[list[Any]]:
-    """Groups devices by process, in the order of a batch's rows and of a mesh.
+    """Groups devices by process, in the order of a batch's sequences and of a mesh.
 
     The processes of one slice, which is a host of GPUs or a TPU slice, stand together.
     """
     groups: dict[tuple[int, int], list[Any]] = {}
     for device in sorted(devices, key=lambda device: device.id):
-        place = getattr(device, "slice_index", None) or 0, device.process_index
-        groups.setdefault(place, []).append(device)
-    return [groups[place] for place in sorted(groups)]
+        key = getattr(device, "slice_index", None) or 0, device.process_index
+        groups.setdefault(key, []).append(device)
+    return [groups[key] for key in sorted(groups)]
 
 
-def share(rows: int) -> slice:
-    """Returns the rows of a batch that this process loads: those that its devices will hold."""
+def share(batch_size: int) -> slice:
+    """Returns the sequences of a batch that this process loads: those that its devices hold."""
     owners = [device.process_index for group in by_process(jax.devices()) for device in group]
-    first, count = owners.index(jax.process_index()), owners.count(jax.process_index())
-    return slice(rows * first // len(owners), rows * (first + count) // len(owners))
+    start = owners.index(jax.process_index())
+    stop = start + owners.count(jax.process_index())
+    return slice(batch_size * start // len(owners), batch_size * stop // len(owners))
 
 
 def from_all(value: object) -> np.ndarray:
@@ -78,30 +79,20 @@ def from_all(value: object) -> np.ndarray:
     return multihost_utils.process_allgather(np.asarray(value))
 
 
-def from_leader(tree: PyTree) -> PyTree:
-    """Returns the leader's values of arrays that each process computed for itself.
-
-    Their own can differ by more than rounding: a singular vector's sign may follow the number of
-    threads.
-    """
-    return jax.tree.map(multihost_utils.broadcast_one_to_all, tree)
-
-
 def on_leader(action: Callable[[], object]) -> None:
     """Runs `action` on the leader while the others wait. If it fails, all of them raise."""
     from_all(0)  # The others may still be reading what it is about to change.
-    message = np.zeros(_MESSAGE_BYTES, np.uint8)
+    message = b""
     try:
         if is_leader():
             action()
     except Exception as error:
-        text = (str(error) or repr(error)).encode(errors="replace")[:_MESSAGE_BYTES]
-        message[: len(text)] = list(text)
+        message = (str(error) or repr(error)).encode(errors="replace")[:_MESSAGE_BYTES]
         raise
     finally:
-        message = from_all(message)[0]
-    if message.any():
-        raise InputError(message.tobytes().rstrip(b"\0").decode(errors="replace"))
+        messages = from_all(np.frombuffer(message.ljust(_MESSAGE_BYTES, b"\0"), np.uint8))
+    if messages[0].any():
+        raise InputError(messages[0].tobytes().rstrip(b"\0").decode(errors="replace"))
 
 
 def gathered(tree: PyTree) -> PyTree:

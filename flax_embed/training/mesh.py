@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from flax import nnx
-from jax.experimental import mesh_utils
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import PyTree
 
@@ -28,17 +28,27 @@ def make_mesh(sizes: str = "", *, devices: Sequence[Any] | None = None) -> Mesh:
     communicate most, stay inside a host or a TPU slice whenever their product divides its size.
 
     Args:
-      sizes: Of some axes, as in "data=2,fsdp=2". By default `data` takes what is left over.
+      sizes: The sizes of some axes, as in "data=2,fsdp=2". By default `data` takes the devices
+        that are left over, and the others have size 1.
       devices: By default, those of all processes.
+
+    Returns:
+      A mesh for `Trainer` and `born_sharded`. The batch is split over all three axes; matrices and
+      their optimiser state over `fsdp`; the token embedding table and the head over `vocab`.
 
     Raises:
       InputError: If `sizes` is malformed, or does not multiply to the number of devices.
+
+    Example:
+      >>> dict(make_mesh("fsdp=1", devices=jax.devices()[:1]).shape)
+      {'data': 1, 'fsdp': 1, 'vocab': 1}
     """
     devices = jax.devices() if devices is None else devices
-    shape, groups = _parse_sizes(sizes, len(devices)), hosts.by_process(devices)
+    shape = _parse_sizes(sizes, len(devices))
+    groups = hosts.by_process(devices)
     if len(groups) == 1:
         grid = mesh_utils.create_device_mesh(shape, groups[0], allow_split_physical_axes=True)
-    else:  # JAX's order would scatter a process's devices, and so its rows, over the batch.
+    else:  # JAX's order would scatter a process's devices, and so its sequences, over the batch.
         grid = np.concatenate(groups).reshape(shape)
     return Mesh(grid, MESH_AXES, _AUTO)
 
@@ -59,14 +69,12 @@ def _parse_sizes(sizes: str, devices: int) -> list[int]:
 
 def with_all_axes(mesh: Mesh) -> Mesh:
     """Adds the axes that a caller's mesh lacks. Any that we do not know count as `data`."""
-    if mesh.axis_names == MESH_AXES:
-        return Mesh(mesh.devices, MESH_AXES, _AUTO)
     sizes = [mesh.shape.get(axis, 1) for axis in MESH_AXES[1:]]
     return Mesh(mesh.devices.reshape(-1, *sizes), MESH_AXES, _AUTO)
 
 
 def check_batch_size(devices: int, batch_size: int, micro_batches: int = 1) -> None:
-    """Raises unless every device gets the same number of rows in every micro-batch."""
+    """Raises unless every device gets the same number of sequences in every micro-batch."""
     unit = devices * micro_batches
     if batch_size % unit:
         raise InputError(
@@ -77,7 +85,7 @@ def check_batch_size(devices: int, batch_size: int, micro_batches: int = 1) -> N
 
 
 def place_batch(batch: PyTree, mesh: Mesh, micro_batches: int) -> PyTree:
-    """Deals this process's rows round the micro-batches, and puts them on its devices."""
+    """Splits this process's share of a batch into micro-batches, and puts them on its devices."""
     local = sum(device.process_index == jax.process_index() for device in mesh.devices.flat)
     check_batch_size(local, len(jax.tree.leaves(batch)[0]), micro_batches)
     dealt = jax.tree.map(lambda x: x.reshape(-1, micro_batches, *x.shape[1:]).swapaxes(0, 1), batch)
@@ -85,26 +93,42 @@ def place_batch(batch: PyTree, mesh: Mesh, micro_batches: int) -> PyTree:
 
 
 def place_weights(weights: PyTree, mesh: Mesh) -> PyTree:
-    """Lays weights out on the mesh. Where each process has its own, the leader's count."""
+    """Lays weights out on the mesh. Where each process has its own, the leader's are taken.
+
+    Their own can differ by more than rounding: a singular vector's sign may follow the number of
+    threads.
+    """
 
     def place(x: Any, sharding: NamedSharding) -> jax.Array:
         if not mesh.is_multi_process or not getattr(x, "is_fully_addressable", True):
             return jax.device_put(x, sharding)
-        return jax.make_array_from_callback(x.shape, sharding, hosts.from_leader(x).__getitem__)
+        leaders = multihost_utils.broadcast_one_to_all(x)
+        return jax.make_array_from_callback(x.shape, sharding, leaders.__getitem__)
 
     return jax.tree.map(place, weights, state_layout(mesh, weights))
 
 
 def born_sharded(build: Callable[[], Module], mesh: Mesh) -> Module:
-    """Returns `build()`, made so that no device ever holds more than its share of the weights.
+    """Builds a model so that no device ever holds more than its share of the weights.
 
     Several processes cannot do that: an initialiser may compute on the host, and each would get
-    other values. There the leader's model is made on one device, and dealt out.
+    other values. There process 0's model is built on one device, and then sharded.
+
+    Args:
+      build: Returns a new model. It must be traceable by `jax.jit`.
+      mesh: From `make_mesh`.
+
+    Returns:
+      The model, laid out as `Trainer` keeps it on that mesh.
+
+    Example::
+
+        mesh = fe.make_mesh("fsdp=4")
+        encoder = fe.born_sharded(lambda: fe.Encoder(config, rngs=nnx.Rngs(0)), mesh)
     """
     if mesh.shape["data"] == mesh.size:
         return build()  # Each device gets all of them, and compiling would only take time.
     if mesh.is_multi_process:
         return place_weights(build(), mesh)
     traced = jax.jit(build)
-    model: Module = jax.jit(traced, out_shardings=state_layout(mesh, traced.eval_shape()))()
-    return model
+    return jax.jit(traced, out_shardings=state_layout(mesh, traced.eval_shape()))()

@@ -100,6 +100,5 @@ class MetricsLog:
 
         On a few held-out examples an early step often ties with a later one that is far better.
         """
-        return best_step(
-            (r for r in reversed(self.records) if among is None or r["step"] in among), key
-        )
+        records = [record for record in self.records if among is None or record["step"] in among]
+        return best_step(reversed(records), key)

@@ -1,5 +1,6 @@
-"""The training step, as a pure function."""
+"""The training step, as pure functions."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,74 +30,71 @@ class TrainState(NamedTuple):
 
 
 class StepMetrics(NamedTuple):
-    """Scalars that stay on the device until someone reads them."""
+    """Scalars that stay on the device until someone reads them.
+
+    Attributes:
+      loss_sum: The objective's loss, summed over the batch.
+      targets: The count that it is summed over, such as the number of masked positions.
+      gradient_norm: The norm before clipping. If it is not finite, the step was skipped.
+      monitors: The statistics of `fe.monitors`; all zero unless the step was asked for them.
+    """
 
     loss_sum: Array
     targets: Array
     gradient_norm: Array
     monitors: monitors.Monitors
-    """All zero unless the step was asked for them."""
 
 
-def initial_state(
-    params: nnx.State, frozen: nnx.State, *, optimizer: optax.GradientTransformation
-) -> TrainState:
-    """Returns the state at step 0."""
-    return TrainState(params, frozen, optimizer.init(params), jnp.zeros((), jnp.int32))
+@dataclasses.dataclass(frozen=True, eq=False)
+class StepFunctions:
+    """The pure functions that `Trainer` compiles, with all that they take as static."""
 
+    graphdef: nnx.GraphDef
+    objective: Objective
+    optimizer: optax.GradientTransformation
+    probe: Probe | None
+    platform: str
 
-def train_step(
-    state: TrainState,
-    micro_batches: PyTree,
-    key: PRNGKeyArray,
-    rate: Array,
-    *,
-    graphdef: nnx.GraphDef,
-    objective: Objective,
-    optimizer: optax.GradientTransformation,
-    platform: str,
-) -> tuple[TrainState, StepMetrics]:
-    """Makes one update, scaled by `rate`. A step that is not finite changes nothing.
+    def init(self, params: nnx.State, frozen: nnx.State) -> TrainState:
+        """Returns the state at step 0."""
+        return TrainState(params, frozen, self.optimizer.init(params), jnp.zeros((), jnp.int32))
 
-    Of the monitors it takes only the gradients', which share the clipping norm's pass.
-    """
+    def step(
+        self, state: TrainState, micro_batches: PyTree, key: PRNGKeyArray, rate: Array
+    ) -> tuple[TrainState, StepMetrics]:
+        """Makes one update, scaled by `rate`. A step that is not finite changes only `step`.
 
-    def loss_fn(params: nnx.State, inputs: tuple[PyTree, PRNGKeyArray]) -> tuple[Array, Array]:
-        batch, key = inputs
-        # Fresh variables belong to the trace that asks for them, as NNX's transforms require.
-        model = nnx.merge(graphdef, params, state.frozen, copy=True)
-        return objective(model, batch, nnx.Rngs(dropout=key))
+        Of the monitors it takes only the gradients', which share the clipping norm's pass.
+        """
 
-    count = len(jax.tree.leaves(micro_batches)[0])
-    keys = jax.random.split(jax.random.fold_in(key, state.step), count)
-    sums, gradient = mean_gradient(loss_fn, state.params, (micro_batches, keys))
-    # Waiting for the loss also spares a copy: nothing reads the old weights once it is known.
-    norm = jnp.where(jnp.isfinite(sums[0]), jnp.sqrt(squared_norm(gradient)), jnp.nan)
+        def loss_fn(params: nnx.State, inputs: tuple[PyTree, PRNGKeyArray]) -> tuple[Array, Array]:
+            batch, key = inputs
+            # Fresh variables belong to the trace that asks for them, as NNX's transforms require.
+            model = nnx.merge(self.graphdef, params, state.frozen, copy=True)
+            return self.objective(model, batch, nnx.Rngs(dropout=key))
 
-    def update() -> tuple[nnx.State, optax.OptState]:
-        updates, moments = optimizer.update(gradient, state.optimizer, state.params)
-        return optax.apply_updates(state.params, optax.tree.scale(rate, updates)), moments
+        count = len(jax.tree.leaves(micro_batches)[0])
+        keys = jax.random.split(jax.random.fold_in(key, state.step), count)
+        sums, gradient = mean_gradient(loss_fn, state.params, (micro_batches, keys))
+        # Waiting for the loss also spares a copy: nothing reads the old weights once it is known.
+        norm = jnp.where(jnp.isfinite(sums[0]), jnp.sqrt(squared_norm(gradient)), jnp.nan)
 
-    unchanged = state.params, state.optimizer
-    if platform == "cpu":  # There, a choice between arrays would copy the optimiser's state.
-        params, moments = jax.lax.cond(jnp.isfinite(norm), update, lambda: unchanged)
-    else:  # On a GPU, the host would have to wait for a condition.
-        params, moments = optax.tree.where(jnp.isfinite(norm), update(), unchanged)
-    metrics = StepMetrics(*sums, norm, monitors.table_gradients(gradient))
-    return TrainState(params, state.frozen, moments, state.step + 1), metrics
+        def update() -> tuple[nnx.State, optax.OptState]:
+            updates, opt_state = self.optimizer.update(gradient, state.optimizer, state.params)
+            return optax.apply_updates(state.params, optax.tree.scale(rate, updates)), opt_state
 
+        unchanged = state.params, state.optimizer
+        if self.platform == "cpu":  # There, a choice between arrays would copy the whole state.
+            params, opt_state = jax.lax.cond(jnp.isfinite(norm), update, lambda: unchanged)
+        else:  # On a GPU, the host would have to wait for a condition.
+            params, opt_state = optax.tree.where(jnp.isfinite(norm), update(), unchanged)
+        metrics = StepMetrics(*sums, norm, monitors.table_gradients(gradient))
+        return TrainState(params, state.frozen, opt_state, state.step + 1), metrics
 
-def observe(
-    state: TrainState,
-    micro_batches: PyTree,
-    before: dict[str, Array],
-    *,
-    graphdef: nnx.GraphDef,
-    probe: Probe | None,
-) -> monitors.Monitors:
-    """Returns the monitors that can wait until after a step. `before` is its `sample_rows`."""
-    seen = monitors.table_weights(before, state.params)
-    if probe is None:
-        return seen
-    first = jax.tree.map(lambda x: x[0], micro_batches)
-    return seen | probe(nnx.merge(graphdef, state.params, state.frozen), first)
+    def observe(self, state: TrainState, batches: PyTree, before: PyTree) -> monitors.Monitors:
+        """Returns the monitors that can wait until after a step. `before` is its `sample_rows`."""
+        seen = monitors.table_weights(before, state.params)
+        if self.probe is None:
+            return seen
+        first = jax.tree.map(lambda x: x[0], batches)
+        return seen | self.probe(nnx.merge(self.graphdef, state.params, state.frozen), first)

@@ -17,9 +17,9 @@ from support import files_in
 LONG = Schedule(steps=1000, decay_start=600)
 
 
-def state(step, *, layers=2, rows=64):
+def state(step, *, layers=2, size=64):
     params = {
-        f"layer{i}": jax.random.normal(jax.random.key(step), (rows, 512)) for i in range(layers)
+        f"layer{i}": jax.random.normal(jax.random.key(step), (size, 512)) for i in range(layers)
     }
     return TrainState(params, {}, (), jnp.int32(step))
 
@@ -82,8 +82,8 @@ def test_a_flipped_bit_is_noticed(tmp_path):
     [
         (state(0, layers=3), "layer2"),
         (state(0, layers=1), "layer1"),
-        (state(0, rows=70), "layer0"),
-        (jax.device_get(state(0, rows=70)), "layer0"),
+        (state(0, size=70), "layer0"),
+        (jax.device_get(state(0, size=70)), "layer0"),
     ],
 )
 def test_another_shape_is_refused_by_path(tmp_path, other, path):
@@ -117,9 +117,9 @@ def test_saved_on_four_devices_and_restored_on_fewer(tmp_path, devices):
     checkpoints = Checkpoints(tmp_path, LONG)
     checkpoints.save(placed(state(1), 4))
     checkpoints.wait()
-    table = checkpoints.resume(placed(state(0), devices)).params["layer0"]
-    assert len(table.sharding.device_set) == devices
-    np.testing.assert_array_equal(table, state(1).params["layer0"])
+    weight = checkpoints.resume(placed(state(0), devices)).params["layer0"]
+    assert len(weight.sharding.device_set) == devices
+    np.testing.assert_array_equal(weight, state(1).params["layer0"])
 
 
 def test_a_save_that_never_committed_is_swept_away_unread(tmp_path, caplog):
@@ -227,6 +227,21 @@ def test_each_length_goes_on_from_the_steps_that_it_shares_with_the_others(tmp_p
 
     saved(tmp_path, 60, 100, schedule=middling).prune()
     assert names(tmp_path) == ["100", "150", "60"]
+
+
+def test_the_two_newest_are_kept_with_the_decay_s_start_and_the_steps_asked_for(tmp_path):
+    checkpoints = Checkpoints(tmp_path, Schedule(steps=7, decay_start=3))
+    for step in range(1, 8):
+        checkpoints.save(state(step), keep={1})
+    checkpoints.wait()
+    assert names(tmp_path) == ["1", "3", "6", "7"]
+    checkpoints.prune()
+    assert names(tmp_path) == ["3", "6", "7"]
+
+
+def test_pruning_no_checkpoints_makes_no_folder(tmp_path):
+    Checkpoints(tmp_path / "checkpoints", LONG).prune()
+    assert names(tmp_path) == []
 
 
 def test_two_lengths_may_each_hold_the_same_step(tmp_path):

@@ -150,7 +150,8 @@ def test_restoring_a_checkpoint(start, first_fault):
 
 @pytest.fixture(scope="module")
 def models(tokenizer):
-    old, new = (fe.Model(small_encoder(arch), tokenizer) for arch in ("bert", "modern"))
+    old = fe.Model(small_encoder("bert", num_layers=1), tokenizer)
+    new = fe.Model(small_encoder("modern", num_layers=1), tokenizer)
     new.sentence = SentenceRules("cls", True, 16)
     return old, new
 

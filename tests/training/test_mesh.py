@@ -81,15 +81,15 @@ def test_the_processes_shares_make_up_the_batch_of_a_single_process(devices, mon
     monkeypatch.setattr(jax, "devices", lambda: devices)
     monkeypatch.setattr("flax_embed.training.mesh.NamedSharding", lambda *_: None)
     monkeypatch.setattr(jax, "make_array_from_process_local_data", lambda _, local: local)
-    rows = np.arange(2 * len(devices))
+    batch = np.arange(2 * len(devices))
     for mesh in every_mesh(devices):
         owners = np.array([device.process_index for device in mesh.devices.flat])
         whole = np.full((2, len(devices)), -1)
         for process in set(owners):
             monkeypatch.setattr(jax, "process_index", lambda process=process: process)
-            # JAX hands a process's rows to its devices in the mesh's order.
-            whole[:, owners == process] = place_batch(rows[hosts.share(len(rows))], mesh, 2)
-        np.testing.assert_array_equal(whole, [rows[0::2], rows[1::2]])
+            # JAX hands a process's sequences to its devices in the mesh's order.
+            whole[:, owners == process] = place_batch(batch[hosts.share(len(batch))], mesh, 2)
+        np.testing.assert_array_equal(whole, [batch[0::2], batch[1::2]])
 
 
 def test_the_chips_of_one_host_form_a_ring():

@@ -21,7 +21,7 @@ ONE_DEVICE = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("data",))
 def batch(step, length=16):
     rng = np.random.default_rng(step)
     sizes = rng.integers(1, length // 2, (8, 2))
-    return batch_of([[rng.integers(5, VOCABULARY, n) for n in row] for row in sizes], length)
+    return batch_of([[rng.integers(5, VOCABULARY, n) for n in packed] for packed in sizes], length)
 
 
 def trainer_on(mesh, *, remat=False, negatives=0, dtype="float32", platform="cpu", **changes):
@@ -57,7 +57,7 @@ def test_ten_steps_under_each_mesh_equal_one_device_s(alone, mesh, remat, capfd)
     assert losses(trainer) == pytest.approx(alone, abs=1e-4)
     assert trainer.whole_model().embed.embedding.shape == (VOCABULARY, 32)
 
-    # No device ever holds all the logits, nor receives any: 128 targets by the vocabulary.
+    # No device ever holds all the logits, nor receives any: 128 positions by the vocabulary.
     program = trainer.trace(batch(0)).lower().compile().as_text()
     assert not re.search(r"\[(128,100[24]|100[24],128|8,16,100[24])\]", program)
     moved = re.findall(r"= \S*\[([\d,]+)\]\S* all-(?:gather|to-all)", program)
@@ -101,7 +101,7 @@ def test_a_sampled_softmax_draws_the_same_tokens_under_any_mesh():
     assert four == pytest.approx(one, abs=1e-4)
 
 
-def test_tiled_attention_is_split_by_rows():
+def test_tiled_attention_is_split_by_sequence():
     options = {"max_length": 300, "attention_dropout": 0.1}
     one, four = (losses(trainer_on(mesh, **options), 300, 2) for mesh in (None, "fsdp=2"))
     assert four == pytest.approx(one, abs=1e-4)

@@ -11,7 +11,7 @@ from flax_embed.training.loop import Plan, fit
 from flax_embed.training.metrics import best_step, read_metrics
 from support import batch_of, small_encoder
 
-# Uneven counts of targets, and a row with none.
+# Uneven counts of masked positions, and a sequence with none.
 BATCH = batch_of([[[5, 6, 7, 8, 9, 10]], [[11]], [], [[12, 13], [14]]] * 2, 8)
 
 
@@ -25,7 +25,7 @@ class Scalar(nnx.Module):
 
 
 def linear_loss(model, batch, rngs):
-    """Each label is its target's gradient."""
+    """Each label is the gradient at its position."""
     return (model.weight[...] * batch.labels * batch.weights).sum(), batch.weights.sum()
 
 
@@ -63,7 +63,7 @@ def test_accumulating_equals_one_large_batch():
     )
 
 
-def test_a_batch_without_targets_is_a_finite_step():
+def test_a_batch_without_masked_positions_is_a_finite_step():
     metrics, params = after_one_step(batch=batch_of([[]] * 8, 8))
     assert metrics[:3] == (0, 0, 0)
     chex.assert_tree_all_finite(params)
@@ -89,8 +89,9 @@ def test_dropout_differs_from_device_to_device_and_step_to_step():
         def __init__(self):
             self.weight = nnx.Param(jnp.zeros((4, 64)))
 
-    def masked_sum(model, rows, rngs):
-        return (fe.ops.dropout(rows, 0.5, rngs.dropout()) * model.weight[...]).sum(), jnp.float32(1)
+    def masked_sum(model, batch, rngs):
+        kept = fe.ops.dropout(batch, 0.5, rngs.dropout())
+        return (kept * model.weight[...]).sum(), jnp.float32(1)
 
     trainer = fe.Trainer(Weights(), optax.sgd(1), masked_sum)
     for _ in range(2):

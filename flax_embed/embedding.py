@@ -1,6 +1,7 @@
 """The input layer of a Transformer: token + segment + position, LayerNorm, dropout."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +11,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
 
 from flax_embed import init, ops
+from flax_embed._base import options
+from flax_embed._base.arrays import AnyArray
 from flax_embed._base.errors import InputError, check_choice, check_positive
-from flax_embed._base.options import (
-    Combine,
-    DropoutOrder,
-    Extension,
-    Layout,
-    Norm,
-    Positions,
-    Segments,
-)
 from flax_embed.ops.layers import Dropout, LayerNorm
 from flax_embed.positions import extend, frequencies, sinusoidal
 
@@ -31,38 +25,45 @@ class Frozen(nnx.Variable):
 class TransformerEmbedding(nnx.Module):
     """Turns token ids into the vectors that a Transformer's first layer reads.
 
-    >>> layer = TransformerEmbedding(100, 8, positions="sinusoidal", rngs=nnx.Rngs(0))
-    >>> layer(jnp.array([[5, 17, 2]])).shape
-    (1, 3, 8)
+    It sums token, segment and position embeddings, then applies LayerNorm and dropout, as in BERT.
 
     Args:
-      num_embeddings: Rows of the token table.
+      num_embeddings: The size of the vocabulary.
       features: Width of the output.
-      max_length: Rows of a learned position table. No other scheme has a limit.
-      positions: "rope" and "alibi" act inside attention, so here they add nothing, like "none".
-      position_offset: Reserved rows at the top of a learned table; RoBERTa has 2.
+      max_length: The number of learned position embeddings. No other scheme has a limit.
+      positions: "learned" or "sinusoidal". "rope" and "alibi" act inside attention, so here they
+        add nothing, like "none".
+      position_offset: Reserved embeddings before the first learned position; RoBERTa has 2.
       position_layout: Where the sinusoids' sines and cosines sit.
       position_base: Base of the sinusoids' wavelengths.
       position_scale: What positions are divided by before the sinusoids are taken.
-      combine: Under "concat", the position takes the last `position_features` columns (a quarter
-        by default), and the token and segment tables are that much narrower.
+      combine: Under "concat", the position takes the last `position_features` features (a quarter
+        by default), and the token and segment embeddings are that much narrower.
       position_features: See `combine`.
-      segments: Whether the segment table is trained, frozen, frozen at zero, or absent.
-      num_segments: Rows of the segment table.
-      scale_tokens: Multiplies token vectors by √width. The default does so beside sinusoids only,
-        which would otherwise drown a table of spread 0.02.
-      norm: LayerNorm with scale and shift, with scale alone, with neither ("plain"), or none.
+      segments: Whether the segment embeddings are trained, frozen, frozen at zero, or absent.
+      num_segments: The number of segment (token type) embeddings.
+      scale_tokens: Multiplies token embeddings by √width. The default does so beside sinusoids
+        only, which would otherwise drown embeddings of standard deviation 0.02.
+      norm: LayerNorm with scale and bias, with scale alone, with neither ("plain"), or none.
       epsilon: Added to the variance, which is taken in float32.
-      dropout_rate: Share of the outputs to drop in training.
+      dropout_rate: The fraction of the outputs to drop in training.
       dropout_order: Whether dropout comes before or after the norm.
-      padding_id: A row that starts at zero and gets no gradient, from `attend` either.
+      padding_id: A token whose embedding starts at zero and gets no gradient, from `attend` either.
       dtype: Of the output; by default `param_dtype`. Sums and the norm are float32 regardless.
       param_dtype: Of the parameters.
-      embedding_init: Initialiser of the token table.
-      segment_init: Initialiser of the segment table.
-      position_init: Initialiser of a learned position table.
+      embedding_init: Initialiser of the token embeddings.
+      segment_init: Initialiser of the segment embeddings.
+      position_init: Initialiser of learned position embeddings.
       keep_rngs: Keeps a dropout stream in the layer. If false, calls must bring their `rngs`.
       rngs: The source of randomness.
+
+    Raises:
+      InputError: If an option is not one of its choices, is out of range, or contradicts another.
+
+    Example:
+      >>> layer = TransformerEmbedding(100, 8, positions="sinusoidal", rngs=nnx.Rngs(0))
+      >>> layer(jnp.array([[5, 17, 2]])).shape
+      (1, 3, 8)
     """
 
     def __init__(
@@ -71,20 +72,20 @@ class TransformerEmbedding(nnx.Module):
         features: int,
         max_length: int = 512,
         *,
-        positions: Positions = "learned",
+        positions: options.Positions = "learned",
         position_offset: int = 0,
-        position_layout: Layout = "interleaved",
+        position_layout: options.Layout = "interleaved",
         position_base: float = 10_000.0,
         position_scale: float = 1.0,
-        combine: Combine = "add",
+        combine: options.Combine = "add",
         position_features: int | None = None,
-        segments: Segments = "on",
+        segments: options.Segments = "on",
         num_segments: int = 2,
         scale_tokens: bool | None = None,
-        norm: Norm = "on",
+        norm: options.Norm = "on",
         epsilon: float = 1e-12,
         dropout_rate: float = 0.0,
-        dropout_order: DropoutOrder = "after",
+        dropout_order: options.DropoutOrder = "after",
         padding_id: int | None = None,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
@@ -94,18 +95,13 @@ class TransformerEmbedding(nnx.Module):
         keep_rngs: bool = True,
         rngs: nnx.Rngs,
     ) -> None:
-        check_choice("positions", positions, Positions)
-        check_choice("position_layout", position_layout, Layout)
-        check_choice("segments", segments, Segments)
-        check_choice("norm", norm, Norm)
-        check_choice("dropout_order", dropout_order, DropoutOrder)
-        check_positive(
-            num_embeddings=num_embeddings,
-            features=features,
-            max_length=max_length,
-            num_segments=num_segments,
-            epsilon=epsilon,
-        )
+        check_choice("positions", positions, options.Positions)
+        check_choice("position_layout", position_layout, options.Layout)
+        check_choice("segments", segments, options.Segments)
+        check_choice("norm", norm, options.Norm)
+        check_choice("dropout_order", dropout_order, options.DropoutOrder)
+        check_positive(num_embeddings=num_embeddings, features=features, max_length=max_length)
+        check_positive(num_segments=num_segments, epsilon=epsilon)
         if not 0 <= dropout_rate < 1:
             raise InputError(f"`dropout_rate={dropout_rate}` must be at least 0 and below 1.")
         width, self.position_features = _widths(features, positions, combine, position_features)
@@ -127,25 +123,21 @@ class TransformerEmbedding(nnx.Module):
         table = embedding_init(rngs.params(), (num_embeddings, width), param_dtype)
         if padding_id is not None:
             ops.check_ids(padding_id, num_embeddings, name="padding_id")
-            table = jnp.where(self._is_padding_row(num_embeddings), 0, table)
+            table = jnp.where(self._is_padding(num_embeddings), 0, table)
         self.embedding = nnx.Param(table)
 
         segment_table = position_table = layer_norm = None
         if segments != "off":
-            start = nnx.initializers.zeros if segments == "zeroed" else segment_init
+            initializer = nnx.initializers.zeros if segments == "zeroed" else segment_init
             kind = nnx.Param if segments == "on" else Frozen
-            segment_table = kind(start(rngs.params(), (num_segments, width), param_dtype))
+            segment_table = kind(initializer(rngs.params(), (num_segments, width), param_dtype))
         if positions == "learned":
             shape = (position_offset + max_length, self.position_features)
             position_table = nnx.Param(position_init(rngs.params(), shape, param_dtype))
         if norm != "off":
+            affine: Any = {"use_scale": norm != "plain", "use_bias": norm == "on"}
             layer_norm = LayerNorm(
-                features,
-                epsilon=epsilon,
-                use_scale=norm != "plain",
-                use_bias=norm == "on",
-                param_dtype=param_dtype,
-                rngs=rngs,
+                features, epsilon=epsilon, param_dtype=param_dtype, rngs=rngs, **affine
             )
         self.segment_table = nnx.data(segment_table)
         self.position_table = nnx.data(position_table)
@@ -168,11 +160,28 @@ class TransformerEmbedding(nnx.Module):
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> Float[Array, "*batch length features"]:
-        """Embeds `ids`. `segments` default to 0, and `positions` count from 0 along the last axis.
+        """Embeds `ids`.
 
-        An id, segment or position out of range is an error where values are known. Under `jit`
-        it gives a vector of NaN, never another row. `token_vectors` stand in for the rows of `ids`,
-        where the caller has looked those up itself.
+        Args:
+          ids: Token ids.
+          segments: Segment (token type) ids; by default all 0.
+          positions: By default they count from 0 along the last axis.
+          token_vectors: The embeddings of `ids`, if the caller has looked them up itself.
+          deterministic: Turns dropout off. By default the layer follows `train()` and `eval()`.
+          rngs: Holds a "dropout" stream to use in place of the layer's own.
+
+        Returns:
+          A vector in `dtype` for each id. Under `jit`, an id, segment or position that is out of
+          range gives a vector of NaN, never another token's embedding.
+
+        Raises:
+          InputError: If one is out of range and its value is known, if the shapes disagree, or if
+            dropout has no `rngs`.
+          TypeError: If `ids` are not integers.
+
+        Example::
+
+          x = layer(ids, segments=token_type_ids, deterministic=True)
         """
         x, segment, position = self.parts(
             ids, segments=segments, positions=positions, token_vectors=token_vectors
@@ -197,7 +206,26 @@ class TransformerEmbedding(nnx.Module):
         positions: Real[ArrayLike, "*#batch length"] | None = None,
         token_vectors: Float[Array, "*batch length width"] | None = None,
     ) -> tuple[Array, Array | None, Array | None]:
-        """Returns the token, segment and position vectors in float32; None for an absent part."""
+        """Looks up the embeddings that a call combines.
+
+        Args:
+          ids: Token ids.
+          segments: As in `__call__`.
+          positions: As in `__call__`.
+          token_vectors: As in `__call__`.
+
+        Returns:
+          Each id's token, segment and position embedding, in float32; None for an absent part.
+
+        Raises:
+          InputError: If an input is out of range, or the shapes disagree.
+
+        Example:
+          >>> layer = TransformerEmbedding(100, 8, positions="sinusoidal", rngs=nnx.Rngs(0))
+          >>> token, segment, position = layer.parts(jnp.array([[5, 17, 2]]))
+          >>> position[0, 0].tolist()
+          [0.0, 1.0, 0.0, 1.0, 0.0, 1.0, 0.0, 1.0]
+        """
         shape = jnp.shape(ids)
         if not shape:
             raise InputError(f"`ids={ids}` needs a length axis.")
@@ -214,21 +242,19 @@ class TransformerEmbedding(nnx.Module):
                 message = f"`{name}` of shape {vectors.shape[:-1]} do not fit `ids` of {shape}."
                 raise InputError(message) from None
 
-        segment = for_each_token("segments", self._segment_vectors(segments))
-        position = for_each_token("positions", self._position_vectors(positions, shape))
-        return token, segment, position
+        segment = None
+        if self.segment_table is not None:
+            segment_ids = 0 if segments is None else segments
+            segment = _lookup(self.segment_table[...], segment_ids, "segments")
+        position = self._position_vectors(positions, shape)
+        return token, for_each_token("segments", segment), for_each_token("positions", position)
 
     def _token_vectors(self, ids: ArrayLike) -> Array:
-        token = _rows(self.embedding[...], ids, "ids")
+        token = _lookup(self.embedding[...], ids, "ids")
         if self.padding_id is None:
             return token
         padding = jnp.asarray(ids)[..., None] == self.padding_id
         return jnp.where(padding, jax.lax.stop_gradient(token), token)
-
-    def _segment_vectors(self, segments: ArrayLike | None) -> Array | None:
-        if self.segment_table is None:
-            return None
-        return _rows(self.segment_table[...], 0 if segments is None else segments, "segments")
 
     def _position_vectors(
         self, positions: ArrayLike | None, shape: tuple[int, ...]
@@ -246,29 +272,50 @@ class TransformerEmbedding(nnx.Module):
             return None
         table = self.position_table[...][self.position_offset :]
         if positions is not None:
-            return _rows(table, positions, "positions")
+            return _lookup(table, positions, "positions")
         if length > len(table):
             raise InputError(
                 f"`ids` has length {length}, but `max_length={len(table)}`. "
                 "Split the text, or call `extend_positions`."
             )
         # A gather for each token, because its gradient is cheaper than a sum over the batch.
-        return _rows(table, jnp.broadcast_to(jnp.arange(length), shape), "positions")
+        return _lookup(table, jnp.broadcast_to(jnp.arange(length), shape), "positions")
 
-    def _is_padding_row(self, rows: int) -> Array:
-        return jnp.asarray(jnp.arange(rows)[:, None] == self.padding_id)
+    def _is_padding(self, num_embeddings: int) -> Array:
+        return jnp.asarray(jnp.arange(num_embeddings)[:, None] == self.padding_id)
 
     def tied_table(self) -> Float[Array, "num_embeddings width"]:
-        """Returns the token table for a tied head: no gradient reaches the padding row."""
-        table = self.embedding[...]
+        """Gives the token embeddings to an output head that is tied to them.
+
+        Returns:
+          The embedding table, through which no gradient reaches the padding token's embedding.
+
+        Example::
+
+          logits = hidden @ layer.tied_table().T + bias
+        """
+        table = jnp.asarray(self.embedding[...])
         if self.padding_id is None:
             return table
-        return jnp.where(self._is_padding_row(len(table)), jax.lax.stop_gradient(table), table)
+        return jnp.where(self._is_padding(len(table)), jax.lax.stop_gradient(table), table)
 
-    def attend(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch num_embeddings"]:
-        """Returns float32 logits over the vocabulary: the product of `x` with each token's row.
+    def attend(
+        self, x: Float[AnyArray, "*batch features"]
+    ) -> Float[Array, "*batch num_embeddings"]:
+        """Scores `x` against every token's embedding, as `nnx.Embed.attend` does.
 
-        With concatenated positions, only the token's columns of `x` count.
+        Args:
+          x: Hidden states. With concatenated positions, only the token's features count.
+
+        Returns:
+          Logits over the vocabulary, in float32.
+
+        Raises:
+          InputError: If `x` is not `features` wide.
+
+        Example:
+          >>> TransformerEmbedding(100, 8, rngs=nnx.Rngs(0)).attend(jnp.ones((3, 8))).shape
+          (3, 100)
         """
         table = self.tied_table().astype(self.dtype)
         if x.shape[-1] != self.features:
@@ -276,8 +323,20 @@ class TransformerEmbedding(nnx.Module):
         x = x[..., : table.shape[1]].astype(self.dtype)
         return jnp.einsum("...f,vf->...v", x, table, preferred_element_type=jnp.float32)
 
-    def extend_positions(self, length: int, method: Extension = "interpolate") -> None:
-        """Lengthens the learned position table in place; see `flax_embed.positions.extend`."""
+    def extend_positions(self, length: int, method: options.Extension = "interpolate") -> None:
+        """Lengthens the learned position embeddings in place.
+
+        Args:
+          length: The new `max_length`.
+          method: See `flax_embed.positions.extend`.
+
+        Raises:
+          InputError: If the positions are not learned, or `method` cannot reach `length`.
+
+        Example::
+
+          layer.extend_positions(1024, "tile")
+        """
         if self.position_table is None:
             raise InputError(
                 f"`positions={self.positions!r}` has no table and takes any length. "
@@ -287,16 +346,19 @@ class TransformerEmbedding(nnx.Module):
         self.position_table = nnx.Param(table)
 
 
-def _rows(table: Array, ids: ArrayLike, name: str) -> Array:
-    """Gathers in float32, because a row's gradient is summed in the type that it was read in."""
+def _lookup(table: Array, ids: ArrayLike, name: str) -> Array:
+    """Gathers in float32, as an embedding's gradient is summed in the dtype it was read in."""
     return ops.lookup(table.astype(jnp.float32), ids, name=name)
 
 
 def _widths(
-    features: int, positions: Positions, combine: Combine, position_features: int | None
+    features: int,
+    positions: options.Positions,
+    combine: options.Combine,
+    position_features: int | None,
 ) -> tuple[int, int]:
     """Returns the widths of the token vector and of the position vector."""
-    check_choice("combine", combine, Combine)
+    check_choice("combine", combine, options.Combine)
     if combine == "add":
         if position_features not in (None, features):
             raise InputError(f"`position_features={position_features}` needs `combine='concat'`.")

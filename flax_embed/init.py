@@ -19,31 +19,63 @@ Initializer = Callable[..., Array]
 FrequencyRule = Literal["relative", "inverse_sqrt"]
 
 NEIGHBOUR_SHARE = 0.375  # 12 of the 32 rotary pairs of a head that is 64 wide.
-# The spread of a unit normal that is cut at ±2.
-_CUT_SPREAD = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(math.sqrt(2)))
+# The standard deviation of a unit normal that is truncated at ±2.
+_TRUNCATED_STDDEV = math.sqrt(
+    1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(math.sqrt(2))
+)
 
 
 def normal(stddev: float = 0.02) -> Initializer:
-    """A normal distribution, by default with BERT's spread."""
+    """Draws from a normal distribution.
+
+    Args:
+      stddev: The standard deviation; by default BERT's.
+
+    Returns:
+      An initialiser.
+
+    Example:
+      >>> round(float(normal(0.5)(jax.random.key(0), (100, 100)).std()), 1)
+      0.5
+    """
     return jax.nn.initializers.normal(stddev)
 
 
 def truncated_normal(stddev: float = 0.02) -> Initializer:
-    """A normal cut at two deviations, with spread `stddev` after the cut. JAX's has 12% less."""
-    return jax.nn.initializers.truncated_normal(stddev / _CUT_SPREAD)
+    """Draws from a normal distribution that is truncated at two standard deviations.
+
+    Args:
+      stddev: The standard deviation after truncation. JAX's own initialiser gives 12% less.
+
+    Returns:
+      An initialiser.
+
+    Example:
+      >>> round(float(truncated_normal(1.0)(jax.random.key(0), (100, 100)).std()), 1)
+      1.0
+    """
+    return jax.nn.initializers.truncated_normal(stddev / _TRUNCATED_STDDEV)
 
 
 def xavier_uniform() -> Initializer:
-    """Uniform within `±sqrt(6 / (rows + features))`."""
+    """Draws uniformly within `±sqrt(6 / (num_embeddings + features))` (Glorot and Bengio 2010).
+
+    Returns:
+      An initialiser.
+
+    Example::
+
+      nnx.Embed(1000, 64, embedding_init=xavier_uniform(), rngs=nnx.Rngs(0))
+    """
     return jax.nn.initializers.xavier_uniform()
 
 
 DEFAULT = normal()
 
 
-def _check_rows(name: str, rows: int, shape: Sequence[int]) -> None:
-    if len(shape) != 2 or shape[0] != rows:
-        raise InputError(f"`{name}` has {rows} entries, but the table has shape {tuple(shape)}.")
+def _check_entries(name: str, entries: int, shape: Sequence[int]) -> None:
+    if len(shape) != 2 or shape[0] != entries:
+        raise InputError(f"`{name}` has {entries} entries, but the table has shape {tuple(shape)}.")
 
 
 def frequency_weighted(
@@ -54,16 +86,30 @@ def frequency_weighted(
     special_ids: Sequence[int] = (),
     limits: tuple[float, float] = (0.1, 2.5),
 ) -> Initializer:
-    """A truncated normal that is wider for rare tokens.
+    """Draws from a truncated normal distribution that is wider for rare tokens.
 
-    With `f` a token's count, its spread is `stddev` times `sqrt(mean(f + 1) / (f + 1))` under
-    "relative", or `1 / sqrt(f)` under "inverse_sqrt". That factor is clipped to `limits`, and is 1
-    for special and unseen ids, whose counts say nothing about them.
+    Args:
+      counts: How often each token occurs.
+      stddev: The standard deviation, before each token's factor.
+      rule: With `f` a token's count, the factor is `sqrt(mean(f + 1) / (f + 1))` under "relative",
+        and `1 / sqrt(f)` under "inverse_sqrt".
+      special_ids: Tokens whose counts say nothing about them. Like unseen ones, they get factor 1.
+      limits: The range that the factor is clipped to.
+
+    Returns:
+      An initialiser for an embedding table with one embedding for each of `counts`.
+
+    Raises:
+      InputError: If `rule` is unknown, or a count is negative or not finite.
+
+    Example::
+
+      init = frequency_weighted([1, 4], 0.02, rule="inverse_sqrt")  # 0.02, and then 0.01.
     """
     check_choice("rule", rule, FrequencyRule)
     seen = np.asarray(counts, np.float64)
     if seen.ndim != 1 or not np.all(np.isfinite(seen) & (seen >= 0)):
-        raise InputError("`counts` must hold one finite, non-negative count for each row.")
+        raise InputError("`counts` must hold one finite, non-negative count for each token.")
     if rule == "relative":
         factors = np.sqrt((seen + 1).mean() / (seen + 1))
     else:
@@ -72,7 +118,7 @@ def frequency_weighted(
     factors = np.where(exempt, 1, factors.clip(*limits)).astype(np.float32)
 
     def init(key: PRNGKeyArray, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> Array:
-        _check_rows("counts", len(factors), shape)
+        _check_entries("counts", len(factors), shape)
         return (truncated_normal(stddev)(key, shape, jnp.float32) * factors[:, None]).astype(dtype)
 
     return init
@@ -80,7 +126,13 @@ def frequency_weighted(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class VectorInitializer:
-    """What `from_vectors` returns: an initialiser that knows which rows it covers."""
+    """What `from_vectors` returns: an initialiser that knows which tokens it covers.
+
+    Attributes:
+      found: For each token, whether it has a word vector.
+      vectors: Those tokens' vectors.
+      project: As in `from_vectors`, like `stddev` and `fallback`.
+    """
 
     found: np.ndarray
     vectors: np.ndarray
@@ -90,14 +142,15 @@ class VectorInitializer:
 
     @property
     def coverage(self) -> float:
-        """The share of the vocabulary that got a vector."""
+        """The fraction of the vocabulary that got a vector."""
         return float(self.found.mean())
 
     def __call__(
         self, key: PRNGKeyArray, shape: Sequence[int], dtype: DTypeLike = jnp.float32
     ) -> Array:
-        _check_rows("vocabulary", len(self.found), shape)
-        rows, width = jnp.asarray(self.vectors), self.vectors.shape[1]
+        _check_entries("vocabulary", len(self.found), shape)
+        vectors = jnp.asarray(self.vectors)
+        width = vectors.shape[1]
         if width != shape[1]:
             if not self.project:
                 raise InputError(
@@ -105,12 +158,11 @@ class VectorInitializer:
                     "Pass `project=True` to map them to its width."
                 )
             axes = jax.nn.initializers.orthogonal()(jax.random.fold_in(key, 1), (width, shape[1]))
-            rows = jnp.matmul(rows, axes, precision="highest")
+            vectors = jnp.matmul(vectors, axes, precision="highest")
         if self.stddev is not None:
-            rows *= self.stddev / jnp.maximum(rows.std(), 1e-30)
-        return (
-            self.fallback(key, shape, dtype).at[np.flatnonzero(self.found)].set(rows.astype(dtype))
-        )
+            vectors *= self.stddev / jnp.maximum(vectors.std(), 1e-30)
+        table = self.fallback(key, shape, dtype)
+        return table.at[np.flatnonzero(self.found)].set(vectors.astype(dtype))
 
 
 def from_vectors(
@@ -122,19 +174,30 @@ def from_vectors(
     stddev: float | None = 0.02,
     fallback: Initializer = DEFAULT,
 ) -> VectorInitializer:
-    """Starts each row from the word vector of its word, and the others from `fallback`.
+    """Initialises token embeddings from pretrained word vectors, such as GloVe's.
 
     Args:
-      vocabulary: The word that each row stands for, or None; `Tokenizer.words()` gives this.
+      vocabulary: The word that each token stands for, or None; `Tokenizer.words()` gives this.
       words: The word of each vector. An exact match beats one that differs in case, and among
         equals the first wins, since vector files list common words first.
       vectors: One vector for each of `words`.
       project: Allows another width, through a random orthogonal map. Widening keeps all angles.
-      stddev: The spread that the vectors are rescaled to. None keeps their own.
-      fallback: The initialiser for rows without a vector.
+      stddev: The standard deviation that the vectors are rescaled to. None keeps their own.
+      fallback: The initialiser for tokens without a vector.
+
+    Returns:
+      An initialiser with the attributes `coverage` and `found`.
+
+    Raises:
+      InputError: If no word is in the vocabulary, or `words` and `vectors` differ in number.
+
+    Example:
+      >>> init = from_vectors([None, "cat", "dog", "owl"], ["Cat"], [[1.0, 2.0]])
+      >>> init.found.tolist(), init.coverage
+      ([False, True, False, False], 0.25)
     """
     table = np.asarray(vectors, np.float32)
-    _check_rows("words", len(words), table.shape)
+    _check_entries("words", len(words), table.shape)
     backwards = range(len(words) - 1, -1, -1)
     exact = {words[index]: index for index in backwards}
     folded = {words[index].casefold(): index for index in backwards}
@@ -162,19 +225,37 @@ def neighbour(
     layout: Layout = "halves",
     scale: float = 1.0,
 ) -> Initializer:
-    """Query and key biases that, under RoPE, start each head looking at one nearby token.
+    """Initialises query or key biases so that, under RoPE, each head attends to one nearby token.
 
     A masked LM sits at the unigram loss until attention finds the neighbours; this removes that
-    plateau. On the fastest `share` of the rotary pairs, with frequencies θ, the key bias is
-    `(g, 0)` and the query bias `g (cos δθ, sin δθ)`. They add `g² Σ cos((m - n + δ) θ)` to the
-    product of query `m` and key `n`, which peaks at `n = m + δ`. The `offsets` δ are dealt round
-    the heads, layer after layer. `base`, `layout` and `scale` must be those given to `rope`.
+    plateau. On the fastest rotary pairs, with frequencies θ, the key bias is `(g, 0)` and the query
+    bias `g (cos δθ, sin δθ)`. They add `g² Σ cos((m - n + δ) θ)` to the product of query `m` and
+    key `n`, which peaks at `n = m + δ`.
 
-    The bias may have shape `(num_heads, head_features)` or be flat.
+    Args:
+      role: Which of the two biases to initialise.
+      num_heads: The number of attention heads.
+      layer: The layer's index.
+      offsets: The values of δ, which the heads take in turn, layer after layer.
+      gain: g.
+      share: The fraction of the rotary pairs to use.
+      base: As given to `rope`.
+      layout: As given to `rope`.
+      scale: As given to `rope`.
+
+    Returns:
+      An initialiser for a bias of shape `(num_heads, head_features)`, or a flat one.
+
+    Raises:
+      InputError: If `role` is neither "query" nor "key".
+
+    Example:
+      >>> neighbour("key", num_heads=1, share=0.5)(jax.random.key(0), (4,)).tolist()
+      [3.0, 0.0, 0.0, 0.0]
     """
     check_choice("role", role, Literal["query", "key"])
-    dealt = np.take(offsets, layer * num_heads + np.arange(num_heads), mode="wrap")
-    shifts = dealt if role == "query" else np.zeros(num_heads)
+    head_offsets = np.take(offsets, layer * num_heads + np.arange(num_heads), mode="wrap")
+    shifts = head_offsets if role == "query" else np.zeros(num_heads)
 
     def init(key: PRNGKeyArray, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> Array:
         del key
@@ -183,7 +264,7 @@ def neighbour(
         steps = frequencies(math.prod(shape) // num_heads, base) / scale
         gains = gain * (np.arange(len(steps)) < math.ceil(share * len(steps)))
         angles = np.outer(shifts, steps)
-        cos, sin = (jnp.asarray(gains * wave(angles), dtype) for wave in (np.cos, np.sin))
+        cos, sin = (jnp.asarray(gains * sinusoid(angles), dtype) for sinusoid in (np.cos, np.sin))
         return join_pairs(cos, sin, layout).reshape(shape)
 
     return init

@@ -17,14 +17,22 @@ class _Bridged(embedding.TransformerEmbedding):
 
 
 def TransformerEmbedding(*args: Any, name: str | None = None, **kwargs: Any) -> linen.Module:
-    """Returns `flax_embed.TransformerEmbedding` as a Linen module. It takes no `rngs`.
+    """Builds `flax_embed.TransformerEmbedding` as a Linen module.
 
-    Weights are plain arrays in the "params" collection, and a frozen segment table is in "Frozen".
-    Dropout draws from the "dropout" stream unless a call passes `deterministic=True`.
+    Args:
+      *args: The layer's sizes.
+      name: The Linen module's name.
+      **kwargs: The layer's options, except `rngs`.
 
-    >>> import jax
-    >>> layer, ids = TransformerEmbedding(100, 8), jax.numpy.array([[5, 17]])
-    >>> layer.apply(layer.init(jax.random.key(0), ids), ids).shape
-    (1, 2, 8)
+    Returns:
+      A module whose weights are plain arrays in the "params" collection, and whose frozen segment
+      embeddings are in "Frozen". Dropout draws from the "dropout" stream unless a call passes
+      `deterministic=True`.
+
+    Example:
+      >>> import jax
+      >>> layer, ids = TransformerEmbedding(100, 8), jax.numpy.array([[5, 17]])
+      >>> layer.apply(layer.init(jax.random.key(0), ids), ids).shape
+      (1, 2, 8)
     """
     return nnx.bridge.to_linen(_Bridged, *args, name=name, metadata_fn=None, **kwargs)

@@ -6,96 +6,180 @@ Each returns float32 scalars by name, which stay on the device until someone rea
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
+from flax_embed._base.arrays import AnyArray
 from flax_embed._base.trees import named_leaves, squared_norm
 from flax_embed.optim.matching import Match, select
 
 Monitors = dict[str, Array]
 
 TABLES = r"(^|/)(embedding|position_table|segment_table)$"
-_SAMPLE_ROWS = 256
+_SAMPLE_SIZE = 256
 
 
-def prefixed(prefix: str, monitors: Monitors) -> Monitors:
-    """Puts `prefix/` before each name."""
-    return {f"{prefix}/{name}": value for name, value in monitors.items()}
+def gradient(values: Float[AnyArray, "entries features"]) -> Monitors:
+    """Summarises an embedding table's gradient.
 
+    Args:
+      values: The gradient.
 
-def gradient(values: Float[Array, "rows features"]) -> Monitors:
-    """The norm, mean and spread of a table's gradient.
+    Returns:
+      `gradient_norm`, `gradient_mean` and `gradient_std`, its standard deviation.
 
-    >>> float(gradient(jnp.array([[3.0, -4.0]]))["gradient_norm"])
-    5.0
+    Example:
+      >>> float(gradient(jnp.array([[3.0, -4.0]]))["gradient_norm"])
+      5.0
     """
     values = values.astype(jnp.float32)
-    square, mean = squared_norm(values), values.mean()  # A step's clipping has the same sums.
-    spread = jnp.sqrt(jnp.maximum(square / values.size - jnp.square(mean), 0))
-    return {"gradient_norm": jnp.sqrt(square), "gradient_mean": mean, "gradient_std": spread}
+    square = squared_norm(values)  # A step's clipping has the same sum.
+    mean = values.mean()
+    stddev = jnp.sqrt(jnp.maximum(square / values.size - jnp.square(mean), 0))
+    return {"gradient_norm": jnp.sqrt(square), "gradient_mean": mean, "gradient_std": stddev}
 
 
-def row_norms(table: Float[Array, "rows features"]) -> Monitors:
-    """The mean, spread and greatest of the rows' lengths."""
+def row_norms(table: Float[AnyArray, "entries features"]) -> Monitors:
+    """Summarises the embeddings' Euclidean norms.
+
+    Args:
+      table: An embedding table.
+
+    Returns:
+      `row_norm_mean`, `row_norm_std` and `row_norm_max`.
+
+    Example:
+      >>> float(row_norms(jnp.array([[3.0, 4.0], [0.0, 1.0]]))["row_norm_mean"])  # Of 5 and 1.
+      3.0
+    """
     norms = jnp.linalg.vector_norm(table.astype(jnp.float32), axis=-1)
     return {"row_norm_mean": norms.mean(), "row_norm_std": norms.std(), "row_norm_max": norms.max()}
 
 
 def sample_rows(params: PyTree, match: Match = TABLES) -> dict[str, Array]:
-    """Returns up to 256 evenly spaced rows of each table, by path.
+    """Samples each embedding table before an update, for `tables`.
 
-    Keeping these across an update, and not whole tables, lets the update happen in place.
+    Keeping a sample across the update, and not every embedding, lets the update happen in place.
+
+    Args:
+      params: Any parameter tree.
+      match: Picks the embedding tables, by path.
+
+    Returns:
+      Up to 256 evenly spaced embeddings of each, by path.
+
+    Example:
+      >>> sample_rows({"embedding": jnp.ones((1000, 8))})["embedding"].shape
+      (250, 8)
     """
     leaves = named_leaves(params)
     chosen = sorted(select(match, params, required=False))
-    return {path: leaves[path][:: len(leaves[path]) // _SAMPLE_ROWS + 1] for path in chosen}
+    return {path: leaves[path][:: len(leaves[path]) // _SAMPLE_SIZE + 1] for path in chosen}
 
 
-def update_ratio(before: Float[Array, "*shape"], after: Float[Array, "*shape"]) -> Array:
-    """The size of an update over the size of the weights, or 0 for weights that are zero.
+def update_ratio(before: Float[AnyArray, "*shape"], after: Float[AnyArray, "*shape"]) -> Array:
+    """Measures an update against the weights that it changed.
 
-    >>> float(update_ratio(jnp.array([4.0, 0.0]), jnp.array([4.0, 1.0])))
-    0.25
+    Args:
+      before: The weights before the update.
+      after: The weights after it.
+
+    Returns:
+      `‖after - before‖ / ‖before‖`, or 0 for weights that were zero.
+
+    Example:
+      >>> float(update_ratio(jnp.array([4.0, 0.0]), jnp.array([4.0, 1.0])))
+      0.25
     """
     before, after = before.astype(jnp.float32), after.astype(jnp.float32)
-    return _ratio(jnp.linalg.vector_norm(after - before), jnp.linalg.vector_norm(before))
+    change, size = map(jnp.linalg.vector_norm, (after - before, before))
+    return jnp.where(size > 0, change / jnp.where(size > 0, size, 1), 0)
 
 
 def tables(
     before: dict[str, Array], gradients: PyTree, params: PyTree, match: Match = TABLES
 ) -> Monitors:
-    """`gradient`, `row_norms` and `update_ratio` of each table, as `path/name`.
+    """Takes `gradient`, `row_norms` and `update_ratio` of each embedding table.
 
     Args:
       before: `sample_rows` of the parameters before the update.
       gradients: Of the parameters.
       params: The parameters after the update.
-      match: Picks the tables.
+      match: Picks the embedding tables, by path.
+
+    Returns:
+      Each statistic as `path/name`, such as `embed/embedding/gradient_norm`.
+
+    Example::
+
+      before = sample_rows(params)
+      params = optax.apply_updates(params, updates)
+      statistics = tables(before, gradients, params)
     """
     return table_gradients(gradients, match) | table_weights(before, params, match)
 
 
 def table_gradients(gradients: PyTree, match: Match = TABLES) -> Monitors:
-    """The part of `tables` that needs the gradients."""
+    """Takes the part of `tables` that needs the gradients.
+
+    Args:
+      gradients: Of the parameters.
+      match: Picks the embedding tables, by path.
+
+    Returns:
+      Each embedding table's `gradient`, as `path/name`.
+
+    Example:
+      >>> sorted(table_gradients({"embedding": jnp.array([[3.0, -4.0]])}))
+      ['embedding/gradient_mean', 'embedding/gradient_norm', 'embedding/gradient_std']
+    """
     leaves = named_leaves(gradients)
-    found: Monitors = {}
-    for path in sorted(select(match, gradients, required=False)):
-        found |= prefixed(path, gradient(leaves[path]))
-    return found
+    chosen = sorted(select(match, gradients, required=False))
+    return _flattened({path: gradient(leaves[path]) for path in chosen})
 
 
 def table_weights(before: dict[str, Array], params: PyTree, match: Match = TABLES) -> Monitors:
-    """The part of `tables` that needs only the parameters."""
-    whole = named_leaves(params)
-    found: Monitors = {}
-    for path, after in sample_rows(params, match).items():
-        ratio = {"update_ratio": update_ratio(before[path], after)}
-        found |= prefixed(path, row_norms(whole[path]) | ratio)
-    return found
+    """Takes the part of `tables` that needs only the parameters.
+
+    Args:
+      before: `sample_rows` of the parameters before the update.
+      params: The parameters after the update.
+      match: Picks the embedding tables, by path.
+
+    Returns:
+      Each embedding table's `row_norms` and `update_ratio`, as `path/name`.
+
+    Example::
+
+      table_weights(before, params)["embed/embedding/update_ratio"]
+    """
+    leaves = named_leaves(params)
+    by_path = {
+        path: row_norms(leaves[path]) | {"update_ratio": update_ratio(before[path], after)}
+        for path, after in sample_rows(params, match).items()
+    }
+    return _flattened(by_path)
+
+
+def _flattened(by_path: dict[str, Monitors]) -> Monitors:
+    return {f"{path}/{name}": x for path, own in by_path.items() for name, x in own.items()}
 
 
 def output(
-    x: Float[Array, "*batch features"], real: Bool[Array, "*batch"] | None = None
+    x: Float[AnyArray, "*batch features"], real: Bool[AnyArray, "*batch"] | None = None
 ) -> Monitors:
-    """The mean and spread of a layer's output and its vectors' mean length, over `real` tokens."""
-    x, entries = x.astype(jnp.float32), None if real is None else real[..., None]
+    """Summarises a layer's output.
+
+    Args:
+      x: The output.
+      real: False at padding, which is left out. By default every token counts.
+
+    Returns:
+      `output_mean` and `output_std` over all features, and `output_norm`, the vectors' mean norm.
+
+    Example:
+      >>> float(output(jnp.array([[3.0, 4.0], [0.0, 1.0]]))["output_norm"])  # Of 5 and 1.
+      3.0
+    """
+    x = jnp.asarray(x, jnp.float32)
+    entries = None if real is None else real[..., None]
     return {
         "output_mean": x.mean(where=entries),
         "output_std": x.std(where=entries),
@@ -104,37 +188,64 @@ def output(
 
 
 def cls(
-    vectors: Float[Array, "texts features"], real: Bool[Array, " texts"] | None = None
+    vectors: Float[AnyArray, "texts features"], real: Bool[AnyArray, " texts"] | None = None
 ) -> Monitors:
-    """The norms of the mean and of the spread of some texts' [CLS] vectors.
+    """Measures how much some texts' [CLS] vectors differ.
 
-    A spread near 0 says that all texts look alike to the model.
+    Args:
+      vectors: One for each text.
+      real: False for vectors to leave out. By default all count.
+
+    Returns:
+      `cls_mean_norm`, the norm of their mean, and `cls_spread_norm`, the norm of their standard
+      deviation. If that is near 0, all texts look alike to the model.
+
+    Example:
+      >>> float(cls(jnp.array([[3.0, 4.0], [3.0, 4.0]]))["cls_spread_norm"])
+      0.0
     """
-    vectors, rows = vectors.astype(jnp.float32), None if real is None else real[:, None]
+    vectors = jnp.asarray(vectors, jnp.float32)
+    texts = None if real is None else real[:, None]
     return {
-        "cls_mean_norm": jnp.linalg.vector_norm(vectors.mean(0, where=rows)),
-        "cls_spread_norm": jnp.linalg.vector_norm(vectors.std(0, where=rows)),
+        "cls_mean_norm": jnp.linalg.vector_norm(vectors.mean(0, where=texts)),
+        "cls_spread_norm": jnp.linalg.vector_norm(vectors.std(0, where=texts)),
     }
 
 
 def position_effect(
-    x: Float[Array, "*batch features"],
-    unplaced: Float[Array, "*batch features"],
-    real: Bool[Array, "*batch"] | None = None,
+    x: Float[AnyArray, "*batch features"],
+    unplaced: Float[AnyArray, "*batch features"],
+    real: Bool[AnyArray, "*batch"] | None = None,
 ) -> Array:
-    """How far outputs `x` lie from those with every position set to 0, relative to their size."""
+    """Measures how much a model's outputs depend on position.
+
+    Args:
+      x: The outputs.
+      unplaced: The outputs for the same tokens, with every position set to 0.
+      real: False at padding, which is left out. By default every token counts.
+
+    Returns:
+      `‖unplaced - x‖ / ‖x‖`, which is 0 for a model that ignores positions.
+
+    Example:
+      >>> float(position_effect(jnp.array([4.0, 0.0]), jnp.array([4.0, 1.0])))
+      0.25
+    """
     keep = True if real is None else real[..., None]
     return update_ratio(jnp.where(keep, x, 0), jnp.where(keep, unplaced, 0))
 
 
-def padding_share(real: Bool[Array, "*batch"]) -> Array:
-    """The share of all places that hold no token.
+def padding_share(real: Bool[AnyArray, "*batch"]) -> Array:
+    """Measures how much of a batch is padding.
 
-    >>> float(padding_share(jnp.array([True, True, True, False])))
-    0.25
+    Args:
+      real: False at padding.
+
+    Returns:
+      The fraction of all positions that hold no token.
+
+    Example:
+      >>> float(padding_share(jnp.array([True, True, True, False])))
+      0.25
     """
     return jnp.mean(~real, dtype=jnp.float32)
-
-
-def _ratio(part: Array, whole: Array) -> Array:
-    return jnp.where(whole > 0, part / jnp.where(whole > 0, whole, 1), 0)

@@ -12,7 +12,7 @@ from flax_embed import init
 KEY = jax.random.key(0)
 VECTORS = np.random.default_rng(0).normal(size=(1000, 16))
 WORDS = [f"w{i}" for i in range(1000)]
-SPREADS = {
+STDDEVS = {
     "normal": (init.normal(), 0.02),
     "truncated": (init.truncated_normal(), 0.02),
     "xavier": (init.xavier_uniform(), (2 / 1064) ** 0.5),
@@ -24,14 +24,14 @@ SPREADS = {
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", SPREADS)
-def test_spread_is_the_documented_one_under_every_transformation(name, dtype):
-    initializer, spread = SPREADS[name]
+@pytest.mark.parametrize("name", STDDEVS)
+def test_the_stddev_is_the_documented_one_under_every_transformation(name, dtype):
+    initializer, stddev = STDDEVS[name]
 
     def table(key):
         return initializer(key, (1000, 64), jnp.dtype(dtype))
 
-    by_rows = NamedSharding(
+    by_token = NamedSharding(
         jax.make_mesh((4,), ("vocab",), axis_types=(jax.sharding.AxisType.Auto,)),
         PartitionSpec("vocab"),
     )
@@ -41,12 +41,12 @@ def test_spread_is_the_documented_one_under_every_transformation(name, dtype):
     ).embedding[...]
     for result in (
         in_flax,
-        jax.jit(table, out_shardings=by_rows)(KEY),
+        jax.jit(table, out_shardings=by_token)(KEY),
         jax.vmap(table)(keys),
         jax.pmap(table)(keys),
     ):
         assert result.dtype == dtype
-        assert np.asarray(result, np.float64).std() == pytest.approx(spread, rel=0.02)
+        assert np.asarray(result, np.float64).std() == pytest.approx(stddev, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -71,11 +71,11 @@ def test_words_without_a_vector_keep_their_init_and_coverage_is_reported():
 
 
 @pytest.mark.parametrize(
-    ("words", "row"),
+    ("words", "index"),
     [(["Cat", "cat"], 1), (["cat", "Cat"], 0), (["CAT", "Cat"], 0), (["cat", "cat"], 0)],
 )
-def test_an_exact_match_wins_and_then_the_first(words, row):
-    assert init.from_vectors(["cat"], words, [[0], [1]], stddev=None)(KEY, (1, 1)).item() == row
+def test_an_exact_match_wins_and_then_the_first(words, index):
+    assert init.from_vectors(["cat"], words, [[0], [1]], stddev=None)(KEY, (1, 1)).item() == index
 
 
 def test_roberta_s_word_initial_token_gets_the_vector():
@@ -98,11 +98,11 @@ def test_no_match_at_all_is_an_error():
 
 @pytest.mark.parametrize("layout", ["halves", "interleaved"])
 def test_neighbour_biases_give_the_closed_form_scores(layout):
-    places = jnp.arange(20)
+    positions = jnp.arange(20)
     query, key = (
         fe.positions.rope(
             jnp.tile(init.neighbour(role, 3, layer=1, layout=layout)(KEY, (3, 64)), (20, 1, 1)),
-            places,
+            positions,
             layout=layout,
         )
         for role in ("query", "key")
@@ -114,7 +114,7 @@ def test_neighbour_biases_give_the_closed_form_scores(layout):
         np.testing.assert_allclose(key[:, head] @ query[10, head], expected, atol=1e-3)
 
 
-def test_resize_fills_spare_rows_in_place_and_refuses_to_shrink():
+def test_resize_fills_unused_ids_in_place_and_refuses_to_shrink():
     table = jnp.arange(16.0)[:, None]
     np.testing.assert_array_equal(
         fe.tables.resize(table, 16, sources={10: [1, 2], 11: [4]}).ravel(),

@@ -24,11 +24,11 @@ def test_rope_layouts(layout, expected):
 
 def test_rope_keeps_its_angles_in_bfloat16():
     x = jnp.tile(jnp.repeat(jnp.array([1, 0], jnp.bfloat16), 32), (3, 1))
-    turned = np.asarray(positions.rope(x, jnp.array([4095, 256, 257])), np.float64)
+    rotated = np.asarray(positions.rope(x, jnp.array([4095, 256, 257])), np.float64)
     np.testing.assert_allclose(
-        turned[0, :32], np.cos(4095 * 10000 ** (-np.arange(32) / 32)), atol=0.01
+        rotated[0, :32], np.cos(4095 * 10000 ** (-np.arange(32) / 32)), atol=0.01
     )
-    assert np.abs(turned[1] - turned[2]).max() > 0.5
+    assert np.abs(rotated[1] - rotated[2]).max() > 0.5
 
 
 @given(
@@ -73,7 +73,7 @@ def test_interpolating_to_the_same_length_changes_nothing():
     ("method", "expected"),
     [("tile", [0, 3, 0, 3]), ("interpolate", [0, 1, 2, 3]), ("hierarchical", [0, 3, 2, 5])],
 )
-def test_extension_leaves_reserved_rows_alone(method, expected):
+def test_extension_leaves_reserved_embeddings_alone(method, expected):
     longer = positions.extend(jnp.array([[70.0], [90], [0], [3]]), 4, method, reserved=2)
     np.testing.assert_allclose(longer.ravel(), [70, 90, *expected], atol=1e-6)
 

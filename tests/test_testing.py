@@ -9,17 +9,17 @@ from flax_embed import testing
 HEALTHY = np.random.default_rng(0).normal(size=(50, 16))
 
 
-def with_row(value):
+def with_embedding(value):
     return np.vstack([HEALTHY[:7], np.broadcast_to(value, 16), HEALTHY[8:]])
 
 
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        (with_row(np.nan), r"not finite: \[7\]"),
-        (with_row(0), r"zero: \[7\]"),
-        (with_row(HEALTHY[2]), r"repeat earlier rows: \[7\]"),
-        (with_row(50), r"median length: \[7\]"),
+        (with_embedding(np.nan), r"not finite: \[7\]"),
+        (with_embedding(0), r"zero: \[7\]"),
+        (with_embedding(HEALTHY[2]), r"repeat earlier ones: \[7\]"),
+        (with_embedding(50), r"median length: \[7\]"),
         (HEALTHY + 10, "collapsed"),
     ],
 )
@@ -29,18 +29,18 @@ def test_each_planted_fault_is_named(table, message):
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 100])
-def test_health_does_not_depend_on_scale_and_allows_a_padding_row(scale):
-    assert testing.assert_table_healthy(scale * with_row(0), padding_id=7) is None
+def test_health_does_not_depend_on_scale_and_allows_zero_padding(scale):
+    assert testing.assert_table_healthy(scale * with_embedding(0), padding_id=7) is None
 
 
-def test_ids_and_padding_row():
+def test_ids_and_the_padding_embedding():
     testing.assert_ids_in_range([0, 3], 4)
-    testing.assert_padding_row_untouched(with_row(0), 7)
-    testing.assert_padding_row_untouched(with_row(1), 0, before=HEALTHY)
+    testing.assert_padding_row_untouched(with_embedding(0), 7)
+    testing.assert_padding_row_untouched(with_embedding(1), 0, before=HEALTHY)
     with pytest.raises(AssertionError, match="holds 4"):
         testing.assert_ids_in_range([0, 4], 4)
     with pytest.raises(AssertionError, match="moved by up to 1e-09"):
-        testing.assert_padding_row_untouched(with_row(1e-9), 7)
+        testing.assert_padding_row_untouched(with_embedding(1e-9), 7)
 
 
 def test_frozen_check_sees_a_module_updated_in_place():

@@ -1,6 +1,7 @@
 """Every public layer and function against NumPy, under each of JAX's transformations.
 
-A case maps a table and a row of ids to an array. Its reference is written in float64 NumPy.
+A case maps an embedding table and a sequence of ids to an array.
+Its reference is written in float64 NumPy.
 """
 
 import jax
@@ -13,10 +14,10 @@ from scipy.special import erf
 
 import flax_embed as fe
 
-ROWS, WIDTH, LENGTH = 12, 8, 6
+VOCABULARY, WIDTH, LENGTH = 12, 8, 6
 RNG = np.random.default_rng(0)
-TABLE = RNG.integers(-32, 32, (ROWS, WIDTH)) / 16  # Exact in bfloat16.
-IDS = RNG.integers(1, ROWS, (4, LENGTH)).astype(np.int32)
+TABLE = RNG.integers(-32, 32, (VOCABULARY, WIDTH)) / 16  # Exact in bfloat16.
+IDS = RNG.integers(1, VOCABULARY, (4, LENGTH)).astype(np.int32)
 take = fe.ops.lookup
 
 
@@ -24,7 +25,7 @@ def normalised(x):
     return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
 
 
-def waves(positions, width):
+def sinusoids(positions, width):
     return np.array(
         [
             [(np.sin, np.cos)[c % 2](p / 10000 ** (c // 2 * 2 / width)) for c in range(width)]
@@ -33,7 +34,7 @@ def waves(positions, width):
     )
 
 
-def turned(x, positions, layout, base=10000):
+def rotated(x, positions, layout, base=10000):
     half = x.shape[-1] // 2
     a, b = (
         (slice(half), slice(half, None))
@@ -49,8 +50,8 @@ def turned(x, positions, layout, base=10000):
 
 
 def attention(query, key, value, bias=0):
-    odds = np.exp(query @ key.T / np.sqrt(WIDTH) + bias)
-    return odds / odds.sum(-1, keepdims=True) @ value
+    weights = np.exp(query @ key.T / np.sqrt(WIDTH) + bias)
+    return weights / weights.sum(-1, keepdims=True) @ value
 
 
 def one_head(attend):
@@ -65,13 +66,13 @@ def layer_case(method="__call__", features=WIDTH, **options):
     def apply(table, ids):
         constant = nnx.initializers.constant(0.5)
         layer = fe.TransformerEmbedding(
-            ROWS,
+            VOCABULARY,
             features,
             LENGTH,
             param_dtype=table.dtype,
             embedding_init=lambda *_: table,
             position_init=lambda _, shape, dtype: jnp.asarray(
-                waves(range(LENGTH), shape[1]), dtype
+                sinusoids(range(LENGTH), shape[1]), dtype
             ),
             segment_init=constant,
             rngs=nnx.Rngs(0),
@@ -84,7 +85,7 @@ def layer_case(method="__call__", features=WIDTH, **options):
 
 def linen_case(table, ids):
     layer = fe.linen.TransformerEmbedding(
-        ROWS, WIDTH, positions="none", segments="off", norm="plain", dtype=table.dtype
+        VOCABULARY, WIDTH, positions="none", segments="off", norm="plain", dtype=table.dtype
     )
     return layer.apply({"params": {"embedding": table}}, ids)
 
@@ -92,40 +93,46 @@ def linen_case(table, ids):
 def hierarchy(t, length, alpha=0.4):
     basis = (t - alpha * t[0]) / (1 - alpha)  # Su Jianlin's own form.
     return np.array(
-        [alpha * basis[p // ROWS] + (1 - alpha) * basis[p % ROWS] for p in range(length)]
+        [
+            alpha * basis[p // VOCABULARY] + (1 - alpha) * basis[p % VOCABULARY]
+            for p in range(length)
+        ]
     )
 
 
 STEPS = np.arange(LENGTH)
-WAVES = waves(STEPS, WIDTH)
+SINUSOIDS = sinusoids(STEPS, WIDTH)
 DISTANCE = -abs(STEPS[:, None] - STEPS)
 CASES = {
     "lookup": (take, lambda t, i: t[i]),
-    "learned": (layer_case(), lambda t, i: normalised(t[i] + 0.5 + WAVES)),
+    "learned": (layer_case(), lambda t, i: normalised(t[i] + 0.5 + SINUSOIDS)),
     "sinusoidal": (
         layer_case(positions="sinusoidal"),
-        lambda t, i: normalised(t[i] * WIDTH**0.5 + 0.5 + WAVES),
+        lambda t, i: normalised(t[i] * WIDTH**0.5 + 0.5 + SINUSOIDS),
     ),
-    "no norm": (layer_case(norm="off", segments="frozen"), lambda t, i: t[i] + 0.5 + WAVES),
+    "no norm": (layer_case(norm="off", segments="frozen"), lambda t, i: t[i] + 0.5 + SINUSOIDS),
     "zeroed": (layer_case(norm="off", segments="zeroed", positions="rope"), lambda t, i: t[i]),
     "concat": (
         layer_case(features=WIDTH + 4, combine="concat", position_features=4, norm="plain"),
-        lambda t, i: normalised(np.hstack([t[i] + 0.5, waves(STEPS, 4)])),
+        lambda t, i: normalised(np.hstack([t[i] + 0.5, sinusoids(STEPS, 4)])),
     ),
     "attend": (layer_case("attend"), lambda t, i: t[i] @ t.T),
     "linen": (linen_case, lambda t, i: normalised(t[i])),
     "fractional sinusoids": (
         lambda t, i: fe.positions.sinusoidal(take(t, i)[:, 0], 6, scale=2, dtype=t.dtype),
-        lambda t, i: waves(t[i, 0] / 2, 6),
+        lambda t, i: sinusoids(t[i, 0] / 2, 6),
     ),
     "sinusoids in halves": (
         lambda t, i: fe.positions.sinusoidal(take(t, i)[:, 0], 4, layout="halves", dtype=t.dtype),
-        lambda t, i: waves(t[i, 0], 4)[:, [0, 2, 1, 3]],
+        lambda t, i: sinusoids(t[i, 0], 4)[:, [0, 2, 1, 3]],
     ),
-    "rope": (lambda t, i: fe.positions.rope(take(t, i), i), lambda t, i: turned(t[i], i, "halves")),
+    "rope": (
+        lambda t, i: fe.positions.rope(take(t, i), i),
+        lambda t, i: rotated(t[i], i, "halves"),
+    ),
     "rope interleaved": (
         lambda t, i: fe.positions.rope(take(t, i), i, layout="interleaved", base=50, scale=4),
-        lambda t, i: turned(t[i], i / 4, "interleaved", 50),
+        lambda t, i: rotated(t[i], i / 4, "interleaved", 50),
     ),
     "alibi": (
         lambda t, i: fe.positions.alibi_bias(2, take(t, i)[:, 0], i),
@@ -133,7 +140,7 @@ CASES = {
     ),
     "with_rope": (
         one_head(fe.positions.with_rope(jax.nn.dot_product_attention)),
-        lambda t, i: attention(*[turned(t[i], STEPS, "halves")] * 2, t[i]),
+        lambda t, i: attention(*[rotated(t[i], STEPS, "halves")] * 2, t[i]),
     ),
     "with_alibi": (
         one_head(fe.positions.with_alibi(jax.nn.dot_product_attention)),
@@ -142,7 +149,9 @@ CASES = {
     "interpolate": (
         lambda t, _: fe.positions.interpolate(t, 20),
         lambda t, _: (
-            np.array([np.interp(np.linspace(0, ROWS - 1, 20), range(ROWS), c) for c in t.T]).T
+            np.array(
+                [np.interp(np.linspace(0, VOCABULARY - 1, 20), range(VOCABULARY), c) for c in t.T]
+            ).T
         ),
     ),
     "tile": (lambda t, _: fe.positions.tile(t, 20, reserved=2), lambda t, _: np.vstack([t, t[2:]])),
@@ -150,7 +159,10 @@ CASES = {
     "push": (lambda t, _: fe.tables.push_from_centre(t), lambda t, _: 1.3 * t - 0.3 * t.mean(0)),
     "resize": (
         lambda t, _: fe.tables.resize(
-            t, ROWS + 2, sources={ROWS: [1, 4]}, shift=fe.tables.whole_word_shift(t, {2: [3, 5]})
+            t,
+            VOCABULARY + 2,
+            sources={VOCABULARY: [1, 4]},
+            shift=fe.tables.whole_word_shift(t, {2: [3, 5]}),
         ),
         lambda t, _: np.vstack([t, (t[1] + t[4]) / 2 + t[2] - (t[3] + t[5]) / 2, t.mean(0)]),
     ),
@@ -190,7 +202,7 @@ def test_values_match_numpy_eagerly_and_under_jit_vmap_and_pmap(case, dtype):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_values_match_numpy_on_a_row_sharded_table(case, dtype, axis_type):
+def test_values_match_numpy_with_the_vocabulary_sharded(case, dtype, axis_type):
     function, reference = CASES[case]
     mesh = jax.make_mesh((4,), ("vocab",), axis_types=(axis_type,))
     table = jax.device_put(jnp.asarray(TABLE, dtype), NamedSharding(mesh, PartitionSpec("vocab")))

@@ -14,17 +14,18 @@ Attention = Literal["plain", "cudnn", "splash"]
 class Compute:
     """Decides a step's kernels, and nothing about the function that they compute.
 
-    On every platform a layer's matrix products may return `dtype`, while norms, softmax sums, the
-    residual stream, logits and the loss are float32.
+    On every platform a layer's matrix multiplications may return `dtype`, while norms, softmax
+    sums, the residual stream, logits and the loss are float32.
 
-    >>> Compute("bfloat16", "gpu").activation_dtype, Compute("bfloat16", "cpu").activation_dtype
-    (dtype(bfloat16), dtype('float32'))
-
-    Attributes:
-      dtype: What the operands of matrix products are rounded to.
+    Args:
+      dtype: What the operands of matrix multiplications are rounded to.
       platform: Whose kernels to write for: "cpu", "gpu" or "tpu". It need not be this machine's.
       attention: A fused kernel, or "plain" for XLA's own operations.
       remat: Whether the backward pass computes each layer again, in place of keeping activations.
+
+    Example:
+      >>> Compute("bfloat16", "gpu").activation_dtype, Compute("bfloat16", "cpu").activation_dtype
+      (dtype(bfloat16), dtype('float32'))
     """
 
     dtype: DTypeLike = jnp.float32

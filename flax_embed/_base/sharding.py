@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
+from flax_embed._base.arrays import pad_to_multiple
 from flax_embed._base.trees import map_named
 
 MESH_AXES = ("data", "fsdp", "vocab")
 _LOGICAL_AXES: dict[str | None, tuple[str, ...]] = {
-    "rows": MESH_AXES,  # Every device encodes rows of its own.
-    "scored_rows": ("data", "fsdp"),  # At the head, devices pool rows and split the vocabulary.
+    "rows": MESH_AXES,  # Every device encodes sequences of its own.
+    "head_batch": ("data", "fsdp"),  # At the head, devices pool sequences and split the vocabulary.
     "vocabulary": ("vocab",),
     "weights": ("fsdp",),
     None: (),
@@ -41,7 +42,7 @@ def constrain(x: Array, *logical_axes: str | None) -> Array:
 
 
 def copies(table: Float[Array, "entries *rest"]) -> Float[Array, "copies entries *rest"]:
-    """Gives each group of devices that scores the same rows its own copy of `table`.
+    """Gives each group of devices that scores the same sequences its own copy of `table`.
 
     However often the copies are used, their gradients add up on each device and then cross the
     mesh once. Each use of the table itself would send a gradient of its own.
@@ -49,14 +50,9 @@ def copies(table: Float[Array, "entries *rest"]) -> Float[Array, "copies entries
     mesh = split_mesh()
     if mesh is None:
         return table[None]
-    even = pad_to_multiple(table, mesh.shape["vocab"])
+    even = pad_to_multiple(table, mesh.shape["vocab"])  # XLA would gather an uneven array.
     copied = jnp.broadcast_to(even, (mesh.size // mesh.shape["vocab"], *even.shape))
-    return constrain(copied, "scored_rows", "vocabulary")[:, : len(table)]
-
-
-def pad_to_multiple(x: Array, parts: int) -> Array:
-    """Pads the first axis to a multiple of `parts`. To re-split an uneven one, XLA gathers it."""
-    return jnp.pad(x, [(0, -len(x) % parts)] + [(0, 0)] * (x.ndim - 1))
+    return constrain(copied, "head_batch", "vocabulary")[:, : len(table)]
 
 
 def gathered(weight: Array) -> Array:
@@ -80,44 +76,47 @@ def _gathered(weight: Array) -> Array:
 _gathered.defvjp(lambda weight: (_gathered(weight), None), lambda _, total: (scattered(total),))
 
 
-def by_matrices(function: Callable[[Array], Array], stack: Float[Array, "stack a b"]) -> Array:
-    """Runs `function` on whole matrices, dealt out among the devices that share their weights."""
+def _on_shards(function: Callable[..., Array], axis: str) -> Callable[..., Array]:
+    return jax.shard_map(function, in_specs=spec(axis), out_specs=spec(axis), check_vma=False)
+
+
+def map_over_matrices(
+    function: Callable[[Array], Array], stack: Float[Array, "stack a b"]
+) -> Array:
+    """Runs `function` on whole matrices, split among the devices that share their weights."""
     if (mesh := split_mesh()) is None:
         return function(stack)
     stored = _stored("", jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype), mesh)
     stored = PartitionSpec(None, *stored)
     even = pad_to_multiple(stack, mesh.shape["fsdp"])
-    run = jax.shard_map(
-        function, in_specs=spec("weights"), out_specs=spec("weights"), check_vma=False
-    )
-    results = run(jax.lax.with_sharding_constraint(even, stored))
+    results = _on_shards(function, "weights")(jax.lax.with_sharding_constraint(even, stored))
     return jax.lax.with_sharding_constraint(results, stored)[: len(stack)]
 
 
-def with_own_copy(function: Callable[..., Array], tables: PyTree, *by_row: Array) -> Array:
-    """Returns `function(tables, *by_row)`, in which all rows use their own group's `copies`."""
+def with_own_copy(function: Callable[..., Array], tables: PyTree, *batched: Array) -> Array:
+    """Returns `function(tables, *batched)`, in which sequences use their own group's `copies`."""
     count = len(jax.tree.leaves(tables)[0])
-    if count == 1 or len(by_row[0]) % count:
-        return function(jax.tree.map(lambda x: x[0], tables), *by_row)
-    grouped = [constrain(x.reshape(count, -1, *x.shape[1:]), "scored_rows") for x in by_row]
-    results = jax.vmap(function, spmd_axis_name=_LOGICAL_AXES["scored_rows"])(tables, *grouped)
+    if count == 1 or len(batched[0]) % count:
+        return function(jax.tree.map(lambda x: x[0], tables), *batched)
+    grouped = [constrain(x.reshape(count, -1, *x.shape[1:]), "head_batch") for x in batched]
+    results = jax.vmap(function, spmd_axis_name=_LOGICAL_AXES["head_batch"])(tables, *grouped)
     return results.reshape(-1, *results.shape[2:])
 
 
-def by_rows(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Runs `function` on each device's own rows, for work that the compiler cannot split."""
+def map_over_batch(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Runs `function` on each device's own sequences, for work that the compiler cannot split."""
 
     def split(first: Array, *rest: PyTree) -> Array:
-        mesh, rows = split_mesh(), spec("rows")
+        mesh = split_mesh()
         if mesh is None or len(first) % mesh.size:
             return function(first, *rest)
-        return jax.shard_map(function, in_specs=rows, out_specs=rows, check_vma=False)(first, *rest)
+        return _on_shards(function, "rows")(first, *rest)
 
     return split
 
 
-def stays_on_one_device(rows: int) -> bool:
-    """Whether `by_rows` is sure to leave the compiler nothing to split.
+def stays_on_one_device(batch_size: int) -> bool:
+    """Whether `map_over_batch` is sure to leave the compiler nothing to split.
 
     In a caller's own `jit` on several devices, nothing tells how the arrays will be laid out.
     """
@@ -125,7 +124,7 @@ def stays_on_one_device(rows: int) -> bool:
     if mesh.empty:
         return jax.device_count() == 1
     if split_mesh() is not None:
-        return rows % mesh.size == 0
+        return batch_size % mesh.size == 0
     return mesh.size == 1 or mesh.manual_axes == mesh.axis_names
 
 
@@ -133,13 +132,15 @@ def state_layout(mesh: Mesh, tree: PyTree) -> PyTree:
     """Returns the sharding of each parameter, or piece of optimiser state, in `tree`.
 
     A stored array must split evenly, so a mesh axis goes to the first dimension that it divides:
-    30,522 rows over 4 devices are stored by column, and the step deals them out by row.
+    30,522 embeddings over 4 devices are stored by feature, and the step reshards them by token.
     """
     return map_named(lambda path, leaf: NamedSharding(mesh, _stored(path, leaf, mesh)), tree)
 
 
 def _stored(path: str, leaf: Any, mesh: Mesh | AbstractMesh) -> PartitionSpec:
-    wanted = ["vocabulary"] * bool(_HAS_VOCABULARY.search(path)) + ["weights"] * (leaf.ndim > 1)
+    wanted = ["vocabulary"] if _HAS_VOCABULARY.search(path) else []
+    if leaf.ndim > 1:
+        wanted.append("weights")
     taken: list[tuple[str, ...]] = [()] * leaf.ndim
     for axes in map(_LOGICAL_AXES.__getitem__, wanted):
         for i in sorted(range(leaf.ndim), key=lambda i: len(taken[i])):

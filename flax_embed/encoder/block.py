@@ -1,6 +1,7 @@
 """One Transformer layer, post-norm as in BERT or pre-norm as in ModernBERT."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,12 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from flax_embed import init, ops
+from flax_embed import ops
 from flax_embed._base.compute import Compute
 from flax_embed.data.batch import Rows
-from flax_embed.encoder.attention.self_attention import Attention, Targets, take_targets
+from flax_embed.encoder.attention.self_attention import Attention, Hidden, Targets, take_targets
 from flax_embed.encoder.config import Activation, EncoderConfig
-from flax_embed.encoder.projections import Linear, input_projection, project
+from flax_embed.encoder.projections import input_projection, output_projection, project
 from flax_embed.encoder.residual import Normed, add, branch, normalize
 from flax_embed.ops.layers import Dropout, LayerNorm
 
@@ -38,44 +39,46 @@ class EncoderLayer(nnx.Module):
     def __init__(
         self, config: EncoderConfig, index: int, *, compute: Compute, rngs: nnx.Rngs
     ) -> None:
-        self.config, self.compute = config, compute
+        self.config = config
+        self.compute = compute
         self.attention = Attention(config, index, compute=compute, rngs=rngs)
         # The input layer's norm serves the first pre-norm layer.
-        shares_norm = config.modern and index == 0
+        shares_norm = config.pre_norm and index == 0
         self.attention_norm: Any = nnx.data(None if shares_norm else make_norm(config, rngs))
         sizes = (config.features, config.mlp_features)
         options: dict[str, Any] = {"use_bias": config.mlp_bias, "compute": compute, "rngs": rngs}
         self.up = input_projection(*sizes, **options)
-        self.gate = nnx.data(input_projection(*sizes, **options) if config.modern else None)
-        self.down = Linear(*sizes[::-1], kernel_init=init.DEFAULT, wide=True, **options)
+        self.gate = nnx.data(input_projection(*sizes, **options) if config.gated_mlp else None)
+        self.down = output_projection(*sizes[::-1], **options)
         self.mlp_norm = make_norm(config, rngs)
         self.dropout = Dropout(config.dropout)
 
     def __call__(
         self,
-        x: Float[Array, "rows length features"],
+        x: Float[Array, "batch length features"],
         rows: Rows,
         targets: Targets,
         rngs: nnx.Rngs | None,
-    ) -> Float[Array, "rows targets features"]:
-        """Returns the output at `targets` only; other columns serve just as keys and values."""
+    ) -> Hidden:
+        """Returns the output at `targets` only; other tokens serve just as keys and values."""
         compute = self.compute
+        drop = partial(self.dropout, deterministic=rngs is None, rngs=rngs)
+        if self.config.pre_norm:
+            x, inputs = branch(x, self.attention_norm, compute)
+            x = add(self.attention(inputs, rows, targets, rngs), take_targets(x, targets), compute)
+            x, inputs = branch(x, self.mlp_norm, compute)
+            hidden = drop(self._expand(inputs)).astype(compute.activation_dtype)
+            return add(self.down(hidden), x, compute)
+        attended = drop(self.attention(Normed(x), rows, targets, rngs))
+        x = add(attended, take_targets(x, targets), compute)
+        x = normalize(x, self.attention_norm, compute)
+        hidden = self._expand(Normed(x)).astype(compute.activation_dtype)
+        return normalize(add(drop(self.down(hidden)), x, compute), self.mlp_norm, compute)
 
-        def drop(y: Array) -> Array:
-            return self.dropout(y, deterministic=rngs is None, rngs=rngs)
-
-        def activate(y: Array) -> Array:
-            return ACTIVATIONS[self.config.activation](y.astype(jnp.float32))
-
+    def _expand(self, inputs: Normed) -> Array:
+        """Returns the MLP's hidden activations, in float32."""
+        activate = ACTIVATIONS[self.config.activation]
         if self.gate is None:
-            attended = drop(self.attention(Normed(x), rows, targets, rngs))
-            x = add(attended, take_targets(x, targets), compute)
-            x = normalize(x, self.attention_norm, compute)
-            hidden = activate(self.up(x)).astype(compute.activation_dtype)
-            return normalize(add(drop(self.down(hidden)), x, compute), self.mlp_norm, compute)
-        x, inputs = branch(x, self.attention_norm, compute)
-        x = add(self.attention(inputs, rows, targets, rngs), take_targets(x, targets), compute)
-        x, inputs = branch(x, self.mlp_norm, compute)
-        up, gate = project(inputs, (self.up, self.gate), compute, apart=False)
-        hidden = drop(activate(up) * gate.astype(jnp.float32)).astype(compute.activation_dtype)
-        return add(self.down(hidden), x, compute)
+            return activate(self.up(inputs.applied()).astype(jnp.float32))
+        up, gate = project(inputs, (self.up, self.gate), self.compute, apart=False)
+        return activate(up.astype(jnp.float32)) * gate.astype(jnp.float32)

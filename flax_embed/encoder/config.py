@@ -3,24 +3,15 @@
 import dataclasses
 from typing import Any, Literal, Self
 
+from flax_embed._base import options
 from flax_embed._base.errors import InputError, check_choice, check_positive
-from flax_embed._base.options import (
-    Arch,
-    Combine,
-    DropoutOrder,
-    Layout,
-    Norm,
-    Pooling,
-    Positions,
-    Segments,
-    Size,
-)
+from flax_embed._base.outputs import OUTPUTS, HeadName, Outputs
 
 Family = Literal["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"]
-Task = Literal["masked_lm", "classification", "regression", "tagging", "none"]
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "tanh"]
+HeadActivation = Literal[Activation, None]
 
-SIZES: dict[Size, tuple[int, int]] = {  # Layers and width.
+SIZES: dict[options.Size, tuple[int, int]] = {  # Layers and width.
     "tiny": (2, 128),
     "mini": (4, 256),
     "small": (4, 512),
@@ -28,23 +19,37 @@ SIZES: dict[Size, tuple[int, int]] = {  # Layers and width.
     "large": (24, 1024),
 }
 HEAD_FEATURES = 64
+MODERN_STRUCTURE = {"pre_norm": True, "gated_mlp": True, "head_norm": True, "reuse_pooler": False}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncoderConfig:
-    """BERT, RoBERTa, XLM-R, DistilBERT and ModernBERT are all values of this class.
+    """An encoder's architecture. BERT, RoBERTa, XLM-R, DistilBERT and ModernBERT are all values.
 
-    The defaults are BERT's. The input layer's fields are described at `TransformerEmbedding`.
+    The defaults are BERT's. The input layer's fields are described at `TransformerEmbedding`, and
+    the others beside their definitions.
+
+    Raises:
+      InputError: If a size is not positive, a name is unknown, or the heads do not fit the width.
+
+    Example:
+      >>> config = EncoderConfig.preset("bert", vocab_size=100, pre_norm=True, task="regression")
+      >>> config.outputs
+      Outputs(per_token=False, over_vocabulary=False, continuous=True)
     """
 
     family: Family = "bert"
-    """ModernBERT is pre-norm with a gated MLP. The others differ only in heads and file names."""
+    """The `model_type` to save under, if the other fields fit it. It decides no computation."""
     vocab_size: int
     features: int
     num_layers: int
     num_heads: int
     mlp_features: int
     max_length: int
+    pre_norm: bool = False
+    """Normalises each sublayer's input and the last layer's output, not each residual sum."""
+    gated_mlp: bool = False
+    """Multiplies the MLP's activation by a second projection, as in GeGLU."""
     activation: Activation = "gelu"
     epsilon: float = 1e-12
     attention_bias: bool = True
@@ -52,16 +57,16 @@ class EncoderConfig:
     norm_bias: bool = True
 
     padding_id: int = 0
-    positions: Positions = "learned"
+    positions: options.Positions = "learned"
     position_offset: int = 0
-    position_layout: Layout = "halves"
+    position_layout: options.Layout = "halves"
     position_base: float = 10_000.0
     position_scale: float = 1.0
-    combine: Combine = "add"
-    segments: Segments = "on"
+    combine: options.Combine = "add"
+    segments: options.Segments = "on"
     num_segments: int = 2
     scale_tokens: bool = False
-    embedding_norm: Norm = "on"
+    embedding_norm: options.Norm = "on"
 
     local_layers: tuple[int, ...] = ()
     """These layers see only `local_window` tokens to each side, and use `local_position_base`."""
@@ -69,50 +74,94 @@ class EncoderConfig:
     local_position_base: float = 10_000.0
 
     dropout: float = 0.0
-    """On each sublayer's output; in ModernBERT, inside the MLP."""
+    """On each sublayer's output; with `pre_norm`, inside the MLP."""
     attention_dropout: float = 0.0
     embedding_dropout: float = 0.0
-    dropout_order: DropoutOrder = "after"
+    dropout_order: options.DropoutOrder = "after"
     head_dropout: float = 0.0
 
-    task: Task = "masked_lm"
+    task: HeadName = "masked_lm"
     labels: tuple[str, ...] = ()
     tied_head: bool = True
     head_bias: bool = True
-    pooling: Pooling = "cls"
+    head_norm: bool = False
+    """Every head starts with a dense layer, an activation and a norm, as masked-LM heads do."""
+    head_activation: HeadActivation = None
+    """Of a head that has a norm; by default `activation`."""
+    pooler_activation: Activation = "tanh"
+    """Of a classification or regression head that has none."""
+    reuse_pooler: bool = True
+    """A new classification or regression head starts from the checkpoint's pooler, if any."""
+    pooling: options.Pooling = "cls"
     """What a classification or regression head reads."""
 
     def __post_init__(self) -> None:
         check_choice("family", self.family, Family)
-        check_choice("task", self.task, Task)
+        check_choice("task", self.task, HeadName)
         check_choice("activation", self.activation, Activation)
+        check_choice("head_activation", self.head_activation, HeadActivation)
+        check_choice("pooler_activation", self.pooler_activation, Activation)
         sizes = ("vocab_size", "features", "num_layers", "num_heads", "mlp_features", "max_length")
         check_positive(**{name: getattr(self, name) for name in sizes})
-        if self.features % self.num_heads:
-            raise InputError(
-                f"`features={self.features}` does not split into {self.num_heads} heads."
-            )
-        if self.positions == "rope" and self.features // self.num_heads % 2:
-            raise InputError(
-                f"RoPE needs heads of even width, got {self.features // self.num_heads}."
-            )
+        if self.features % (heads := self.num_heads):
+            raise InputError(f"`features={self.features}` does not split into {heads} heads.")
+        if self.positions == "rope" and self.head_features % 2:
+            raise InputError(f"RoPE needs heads of even width, got {self.head_features}.")
+
+    @property
+    def head_features(self) -> int:
+        """The width of one attention head."""
+        return self.features // self.num_heads
+
+    @property
+    def outputs(self) -> Outputs | None:
+        """The structure of the head's outputs, or None if there is no head."""
+        return OUTPUTS.get(self.task)
+
+    @property
+    def has_masked_lm_head(self) -> bool:
+        """Whether there is a head that scores the vocabulary."""
+        return self.outputs is not None and self.outputs.over_vocabulary
+
+    @property
+    def has_pooled_head(self) -> bool:
+        """Whether there is a head with one output for a whole text."""
+        return self.outputs is not None and not self.outputs.per_token
 
     @property
     def modern(self) -> bool:
         """Whether the layers are pre-norm with a gated MLP."""
-        return self.family == "modernbert"
+        return self.pre_norm and self.gated_mlp
 
     @classmethod
     def preset(
-        cls, arch: Arch = "modern", size: Size = "tiny", *, vocab_size: int, **changes: Any
+        cls,
+        arch: options.Arch = "modern",
+        size: options.Size = "tiny",
+        *,
+        vocab_size: int,
+        **changes: Any,
     ) -> Self:
-        """Returns a configuration to train from scratch. `changes` override any field.
+        """Builds a configuration to train from scratch.
 
-        >>> EncoderConfig.preset("bert", "base", vocab_size=30522).mlp_features
-        3072
+        Args:
+          arch: "bert", or "modern" for pre-norm layers with RoPE and a gated MLP, as in ModernBERT.
+          size: Sets depth and width, from "tiny" (2 × 128) to "large" (24 × 1024).
+          vocab_size: The number of token embeddings.
+          **changes: Override any field.
+
+        Returns:
+          The configuration.
+
+        Raises:
+          InputError: If `arch` or `size` is unknown, or a change is not valid.
+
+        Example:
+          >>> EncoderConfig.preset("bert", "base", vocab_size=30522).mlp_features
+          3072
         """
-        check_choice("arch", arch, Arch)
-        check_choice("size", size, Size)
+        check_choice("arch", arch, options.Arch)
+        check_choice("size", size, options.Size)
         layers, features = SIZES[size]
         features = changes.get("features", features)
         fields: dict[str, Any] = {
@@ -123,7 +172,7 @@ class EncoderConfig:
             "max_length": 128,
         }
         if arch == "modern":
-            fields |= {
+            fields |= MODERN_STRUCTURE | {
                 "family": "modernbert",
                 "mlp_features": 2 * features,
                 "epsilon": 1e-5,

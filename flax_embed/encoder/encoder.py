@@ -18,21 +18,34 @@ from flax_embed._base.trees import map_named
 from flax_embed.data.batch import Rows
 from flax_embed.embedding import TransformerEmbedding
 from flax_embed.encoder.attention.kernels import choose_compute
-from flax_embed.encoder.attention.self_attention import Attention, Targets, take_targets
+from flax_embed.encoder.attention.self_attention import Attention, Hidden, Targets, take_targets
 from flax_embed.encoder.block import EncoderLayer, make_norm
 from flax_embed.encoder.config import EncoderConfig
 from flax_embed.encoder.heads import Head, Readout
 from flax_embed.encoder.projections import Linear
 from flax_embed.ops.matmul import matmul
-from flax_embed.ops.sharded_lookup import take_entries
+from flax_embed.ops.sharded_lookup import sharded_lookup
 
 
 class Encoder(nnx.Module):
-    """A Transformer encoder over packed rows.
+    """A Transformer encoder over packed sequences, with the head that `config.task` names.
 
-    Matrix products are taken in `dtype`; parameters, norms, softmax and the residual stream are
-    float32. `dtype` may also be a whole `Compute`; else the kernels are this machine's fastest.
     It holds no random state: dropout is on in exactly those calls that pass `rngs`.
+
+    Args:
+      config: The architecture.
+      dtype: Of the matrix multiplications, which use this machine's fastest kernels; or a whole
+        `Compute`. Parameters, norms, softmax and the residual stream are float32.
+      embedding_init: Initialiser of the token embeddings.
+      rngs: The source of the initial weights.
+
+    Raises:
+      InputError: If the input layer's fields contradict each other.
+
+    Example::
+
+      encoder = Encoder(EncoderConfig.preset(vocab_size=8000), dtype="bfloat16", rngs=nnx.Rngs(0))
+      logits = encoder.logits(batch.rows, batch.targets)
     """
 
     def __init__(
@@ -44,7 +57,8 @@ class Encoder(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         compute = dtype if isinstance(dtype, Compute) else choose_compute(config, dtype)
-        self.config, self.compute = config, compute
+        self.config = config
+        self.compute = compute
         self.embed = TransformerEmbedding(
             config.vocab_size,
             config.features,
@@ -71,28 +85,39 @@ class Encoder(nnx.Module):
             EncoderLayer(config, index, compute=compute, rngs=rngs)
             for index in range(config.num_layers)
         )
-        self.final_norm = nnx.data(make_norm(config, rngs) if config.modern else None)
+        self.final_norm = nnx.data(make_norm(config, rngs) if config.pre_norm else None)
         head = None
-        if config.task != "none":
+        if config.outputs is not None:
             head = Head(config, self.embed.embedding.shape[1], compute=compute, rngs=rngs)
         self.head = nnx.data(head)
 
     @property
     def dtype(self) -> Dtype:
-        """What the operands of matrix products are rounded to."""
+        """What the operands of matrix multiplications are rounded to."""
         return self.compute.dtype
 
     def __call__(
         self, rows: Rows, targets: Targets = None, *, rngs: nnx.Rngs | None = None
-    ) -> Float[Array, "rows targets features"]:
-        """Returns the hidden states at `targets`, by default at every column.
+    ) -> Hidden:
+        """Encodes a batch.
 
-        Naming targets spares most of the last layer's work on the other columns.
+        Args:
+          rows: A batch of packed sequences.
+          targets: For each sequence, the indices at which outputs are wanted, such as its masked
+            positions; by default all. The last layer skips most of its work on the others.
+          rngs: Turns dropout on, with its "dropout" stream.
+
+        Returns:
+          The last hidden states at `targets`, in float32.
+
+        Example::
+
+          hidden = encoder(batch.rows)  # (batch, length, features)
         """
         return self._encode(copies(self.embed.tied_table()), rows, targets, rngs)
 
     def _encode(self, tables: Array, rows: Rows, targets: Targets, rngs: nnx.Rngs | None) -> Array:
-        tokens = with_own_copy(take_entries, tables, constrain(rows.ids, "scored_rows"))
+        tokens = with_own_copy(sharded_lookup, tables, constrain(rows.ids, "head_batch"))
         x = self.embed(
             rows.ids,
             token_vectors=constrain(tokens, "rows"),
@@ -107,35 +132,43 @@ class Encoder(nnx.Module):
             x = constrain(apply(layer, constrain(x, "rows"), rows, wanted, rngs), "rows")
         return x if self.final_norm is None else self.final_norm(x)
 
-    def document_means(
-        self, rows: Rows, targets: Targets, *, rngs: nnx.Rngs | None = None
-    ) -> Float[Array, "rows targets features"]:
-        """Returns the mean hidden state of the document in which each target lies."""
-        return _document_means(self(rows, rngs=rngs), rows, targets)
-
     def readout(
         self, rows: Rows, targets: Targets = None, *, rngs: nnx.Rngs | None = None
     ) -> Readout:
-        """Runs the encoder and all of the head but its last product."""
+        """Runs the encoder and all of the head but its last matrix multiplication."""
         if self.head is None:
             raise ValueError("This encoder has no head.")
-        pooled = (
-            self.config.task in ("classification", "regression") and self.config.pooling == "mean"
-        )
+        pooled = self.config.has_pooled_head and self.config.pooling == "mean"
         tables = copies(self.embed.tied_table())
         x = self._encode(tables, rows, None if pooled else targets, rngs)
-        return self.head(_document_means(x, rows, targets) if pooled else x, tables, rngs)
+        return self.head(mean_pool(x, rows, targets) if pooled else x, tables, rngs)
 
     def logits(
         self, rows: Rows, targets: Targets = None, *, rngs: nnx.Rngs | None = None
-    ) -> Float[Array, "rows targets outputs"]:
-        """Returns the head's float32 outputs: a score for each token or label, or one number."""
+    ) -> Float[Array, "batch targets outputs"]:
+        """Encodes a batch and applies the head.
+
+        Args:
+          rows: A batch of packed sequences.
+          targets: For each sequence, the indices at which outputs are wanted, such as its masked
+            positions; by default all. The last layer skips most of its work on the others.
+          rngs: Turns dropout on, with its "dropout" stream.
+
+        Returns:
+          At each target, in float32: a score for each token or label, or a regressor's values.
+
+        Raises:
+          ValueError: If the encoder has no head.
+
+        Example::
+
+          guesses = encoder.logits(batch.rows, batch.targets).argmax(-1)
+        """
 
         def score(weights: tuple[Array, Array], x: Array) -> Array:
             table, bias = weights
-            return (
-                matmul(x, table, self.compute, transpose_right=True, wide=True) + bias[None, None]
-            )
+            products = matmul(x, table, self.compute, transpose_right=True, wide=True)
+            return products + bias[None, None]
 
         x, table, bias = self.readout(rows, targets, rngs=rngs)
         return with_own_copy(score, (table, bias), x)
@@ -143,21 +176,46 @@ class Encoder(nnx.Module):
     def in_precision(
         self, dtype: Dtype, *, attention: Kernel = "auto", remat: bool = False
     ) -> "Encoder":
-        """Returns an encoder that shares these weights and multiplies in `dtype`.
+        """Changes the precision, and chooses this machine's fastest kernels for it.
 
-        `attention` names a kernel; by default it is a fused one wherever that applies. With
-        `remat`, the backward pass computes each layer again in place of keeping its activations.
+        Args:
+          dtype: Of the matrix multiplications.
+          attention: Names a kernel; by default it is a fused one wherever that applies.
+          remat: Whether the backward pass computes each layer again, in place of keeping its
+            activations.
+
+        Returns:
+          An encoder that shares these weights.
+
+        Raises:
+          InputError: If `attention` does not suit this machine, precision or model.
+
+        Example::
+
+          fast = encoder.in_precision("bfloat16", remat=True)
         """
         return self.with_compute(choose_compute(self.config, dtype, attention, remat=remat))
 
     def with_compute(self, compute: Compute) -> "Encoder":
-        """Returns an encoder that shares these weights and computes as `compute` says."""
+        """Changes the kernels, without checking that this machine has them.
+
+        Args:
+          compute: The precision and kernels to use.
+
+        Returns:
+          An encoder that shares these weights.
+
+        Example::
+
+          for_tpu = encoder.with_compute(Compute("bfloat16", "tpu", "splash"))
+        """
         twin = nnx.merge(*nnx.split(self))
         twin.set_attributes(Encoder, EncoderLayer, Attention, Linear, compute=compute)
         return twin
 
 
-def _document_means(x: Array, rows: Rows, targets: Targets) -> Array:
+def mean_pool(x: Array, rows: Rows, targets: Targets) -> Hidden:
+    """Returns the mean of `x` over the document in which each target lies."""
     members = take_targets(rows.documents, targets)[:, :, None] == rows.documents[:, None, :]
     shares = members.astype(jnp.float32) / members.sum(-1, jnp.float32, keepdims=True)
     return jnp.matmul(shares, x, precision=jax.lax.Precision.HIGHEST)

@@ -1,4 +1,4 @@
-"""The output head, in the form that each family has for each task."""
+"""The output head, whose form the configuration gives."""
 
 from typing import NamedTuple
 
@@ -9,9 +9,10 @@ from jaxtyping import Array, Float
 from flax_embed import init
 from flax_embed._base.compute import Compute
 from flax_embed._base.sharding import copies
+from flax_embed.encoder.attention.self_attention import Hidden
 from flax_embed.encoder.block import ACTIVATIONS, make_norm
 from flax_embed.encoder.config import Activation, EncoderConfig
-from flax_embed.encoder.projections import Linear
+from flax_embed.encoder.projections import output_projection
 from flax_embed.ops.layers import Dropout
 
 
@@ -21,9 +22,16 @@ class Readout(NamedTuple):
     The table and the bias come as `sharding.copies`.
     """
 
-    x: Float[Array, "rows targets width"]
+    x: Float[Array, "batch targets width"]
     table: Float[Array, "copies outputs width"]
     bias: Float[Array, "copies outputs"]
+
+
+def head_activation(config: EncoderConfig) -> Activation | None:
+    """Returns the activation of the head's dense layer, or None if it has no such layer."""
+    if config.head_norm or config.has_masked_lm_head:
+        return config.head_activation or config.activation
+    return config.pooler_activation if config.has_pooled_head else None
 
 
 class Head(nnx.Module):
@@ -32,45 +40,29 @@ class Head(nnx.Module):
     def __init__(
         self, config: EncoderConfig, table_features: int, *, compute: Compute, rngs: nnx.Rngs
     ) -> None:
-        masked_lm = config.task == "masked_lm"
-        normed = masked_lm or config.modern
-        pooler: Activation = "relu" if config.family == "distilbert" else "tanh"
-        own: Activation = "gelu" if config.family.endswith("roberta") else config.activation
-        self.activation = own if normed else pooler
+        masked_lm = config.has_masked_lm_head
+        width = config.features
+        self.activation = head_activation(config)
         dense = None
-        if normed or config.task != "tagging":
-            dense = Linear(
-                config.features,
-                config.features,
-                use_bias=config.head_bias,
-                kernel_init=init.DEFAULT,
-                compute=compute,
-                wide=True,
-                rngs=rngs,
+        if self.activation is not None:
+            dense = output_projection(
+                width, width, use_bias=config.head_bias, compute=compute, rngs=rngs
             )
         self.dense = nnx.data(dense)
-        self.norm = nnx.data(make_norm(config, rngs) if normed else None)
+        self.norm = nnx.data(make_norm(config, rngs) if masked_lm or config.head_norm else None)
         self.dropout = Dropout(0.0 if masked_lm else config.head_dropout)
 
-        shape = (
-            (config.vocab_size, table_features)
-            if masked_lm
-            else (len(config.labels), config.features)
-        )
+        shape = (config.vocab_size, table_features) if masked_lm else (len(config.labels), width)
         tied = masked_lm and config.tied_head
         self.table = nnx.data(None if tied else nnx.Param(init.DEFAULT(rngs.params(), shape)))
         self.bias = nnx.Param(jnp.zeros(shape[0], jnp.float32))
 
-    def __call__(
-        self,
-        x: Float[Array, "rows targets features"],
-        token_table: Float[Array, "copies vocabulary width"],
-        rngs: nnx.Rngs | None,
-    ) -> Readout:
-        if self.dense is not None:
+    def __call__(self, x: Hidden, embeddings: Array, rngs: nnx.Rngs | None) -> Readout:
+        """`embeddings` are the `sharding.copies` of the token embeddings, for a tied head."""
+        if self.dense is not None and self.activation is not None:
             x = ACTIVATIONS[self.activation](self.dense(x))
         if self.norm is not None:
             x = self.norm(x)
         x = self.dropout(x, deterministic=rngs is None, rngs=rngs)
-        table = token_table if self.table is None else copies(self.table[...])
+        table = embeddings if self.table is None else copies(self.table[...])
         return Readout(x[..., : table.shape[-1]], table, copies(self.bias[...]))

@@ -9,14 +9,16 @@ from flax_embed import monitors
 from flax_embed.data.batch import Batch
 from flax_embed.encoder.encoder import Encoder
 
-_ROWS, _COLUMNS = 8, 12
+_SEQUENCES = 8
+_TOKENS = 12
 
 
 def probe(model: Encoder, batch: Batch) -> monitors.Monitors:
-    """Reads the first few tokens of a few rows, once as they are and once without positions."""
+    """Reads the first few tokens of a few sequences, with and without their positions."""
     model = model.with_compute(dataclasses.replace(model.compute, attention="plain"))
-    rows = jax.tree.map(lambda x: x[:_ROWS, :_COLUMNS], batch.rows)
-    real, unplaced = rows.documents > 0, rows._replace(positions=0 * rows.positions)
+    rows = jax.tree.map(lambda x: x[:_SEQUENCES, :_TOKENS], batch.rows)
+    real = rows.documents > 0
+    unplaced = rows._replace(positions=0 * rows.positions)
     hidden, without = jnp.split(model(jax.tree.map(lambda *x: jnp.vstack(x), rows, unplaced)), 2)
     embedded = model.embed(
         rows.ids, segments=rows.segments, positions=rows.positions, deterministic=True

@@ -2,20 +2,19 @@
 
 An accelerator multiplies far faster than it moves activations. So where those are 16 bits wide,
 a norm's scale and shift are folded into the much smaller weights that follow it, and projections
-of one input share their matrix products.
+of one input share their matrix multiplications.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.lax import optimization_barrier
 from jaxtyping import Array, Float
 
 from flax_embed import init
+from flax_embed._base.arrays import with_gradient
 from flax_embed._base.compute import Compute
 from flax_embed._base.sharding import gathered, scattered
 from flax_embed.encoder.residual import Normed, add, as_matrix
@@ -27,7 +26,8 @@ class Linear(nnx.Linear):
 
     def __init__(self, *sizes: int, compute: Compute, wide: bool = False, **options: Any) -> None:
         super().__init__(*sizes, **options)
-        self.compute, self.wide = compute, wide
+        self.compute = compute
+        self.wide = wide
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:  # type: ignore[override]
         kernel = gathered(self.kernel[...].astype(self.compute.activation_dtype))
@@ -36,8 +36,13 @@ class Linear(nnx.Linear):
 
 
 def input_projection(*sizes: int, **options: Any) -> Linear:
-    """A projection out of the residual stream, which starts by keeping the spread of its input."""
+    """A projection out of the residual stream, initialised to keep its input's variance."""
     return Linear(*sizes, kernel_init=init.normal(sizes[0] ** -0.5), **options)
+
+
+def output_projection(*sizes: int, **options: Any) -> Linear:
+    """A projection into the float32 residual stream, or into a head."""
+    return Linear(*sizes, kernel_init=init.DEFAULT, wide=True, **options)
 
 
 def _add_bias(y: Array, bias: Array | None, compute: Compute) -> Array:
@@ -56,7 +61,8 @@ def project(
         return [linear(inputs.applied()) for linear in linears]
     kernels, biases = map(list, zip(*(_folded(inputs, linear) for linear in linears), strict=True))
     if not apart:
-        kernels, biases = [jnp.hstack(kernels)], [None if biases[0] is None else jnp.hstack(biases)]
+        kernels = [jnp.hstack(kernels)]
+        biases = [None if biases[0] is None else jnp.hstack(biases)]
     kernels = [gathered(kernel.astype(compute.dtype)) for kernel in kernels]
     outputs = _joint(compute, inputs.x.dtype, as_matrix(inputs.x), kernels, biases)
     if not apart:
@@ -66,7 +72,8 @@ def project(
 
 def _folded(inputs: Normed, linear: Linear) -> tuple[Array, Any]:
     """Returns the kernel and bias that do to `inputs.x` what `linear` does to the whole input."""
-    kernel, bias = linear.kernel[...], None if linear.bias is None else linear.bias[...]
+    kernel = linear.kernel[...]
+    bias = None if linear.bias is None else linear.bias[...]
     if inputs.shift is not None:
         shifted = (inputs.shift[:, None] * kernel).sum(0)
         bias = shifted if bias is None else bias + shifted
@@ -97,11 +104,4 @@ def _joint_backward(
     return of_x, jnp.hsplit(of_kernels, len(kernels)), of_biases
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _joint(
-    compute: Compute, dtype: jnp.dtype, x: Array, kernels: list[Array], biases: list[Any]
-) -> list[Array]:
-    return _joint_forward(compute, dtype, x, kernels, biases)[0]
-
-
-_joint.defvjp(_joint_forward, _joint_backward)
+_joint = with_gradient(_joint_forward, _joint_backward, static=(0, 1))

@@ -12,29 +12,29 @@ import jax.numpy as jnp
 from jax.lax import optimization_barrier
 from jaxtyping import Array, Float
 
-from flax_embed import ops
+from flax_embed._base.arrays import with_gradient
 from flax_embed._base.compute import Compute
+from flax_embed.ops.functions import layer_norm, scale_and_shift
 from flax_embed.ops.layers import LayerNorm
+
+Activations = Float[Array, "*batch features"]
 
 
 class Normed(NamedTuple):
     """The input `x * scale + shift` of some projections. None stands for 1 or 0."""
 
-    x: Float[Array, "*batch features"]
+    x: Activations
     scale: Float[Array, " features"] | None = None
     shift: Float[Array, " features"] | None = None
 
-    def applied(self) -> Float[Array, "*batch features"]:
+    def applied(self) -> Activations:
         """Returns the input itself."""
-        x = self.x.astype(jnp.float32)
-        if self.scale is not None:
-            x *= jnp.broadcast_to(self.scale, x.shape)
-        return x if self.shift is None else x + jnp.broadcast_to(self.shift, x.shape)
+        return scale_and_shift(*self)
 
 
 def branch(
-    stream: Float[Array, "*batch features"], norm: LayerNorm | None, compute: Compute
-) -> tuple[Float[Array, "*batch features"], Normed]:
+    stream: Activations, norm: LayerNorm | None, compute: Compute
+) -> tuple[Activations, Normed]:
     """Returns the residual stream to go on with, and `norm(stream)` for `project`."""
     if norm is None:
         return stream, Normed(stream)
@@ -44,20 +44,20 @@ def branch(
     return stream, Normed(x, *norm.weights())
 
 
-def as_matrix(x: Float[Array, "*batch features"]) -> Float[Array, "tokens features"]:
-    """Returns `x` as a matrix product sees it. Only sums of that shape are fused into one."""
+def as_matrix(x: Activations) -> Float[Array, "tokens features"]:
+    """Returns `x` as a matrix. Only sums of that shape are fused into a multiplication."""
     return x.reshape(-1, x.shape[-1])
 
 
 def add(product: Float[Array, "*shape"], term: Float[Array, "*shape"], compute: Compute) -> Array:
-    """Returns `product + term`, which on a GPU the matrix product's own kernel computes."""
+    """Returns `product + term`, which on a GPU the multiplication's own kernel computes."""
     if compute.on_cpu:  # There the reshaping would only slow the sum.
         return product + term
     return (as_matrix(product) + as_matrix(term)).reshape(product.shape)
 
 
 def _branch_forward(epsilon: float, compute: Compute, stream: Array) -> tuple[Any, Array]:
-    x = ops.layer_norm(stream, epsilon=epsilon).astype(compute.dtype)
+    x = layer_norm(stream, epsilon=epsilon).astype(compute.dtype)
     return (stream, x), stream
 
 
@@ -66,21 +66,14 @@ def _branch_backward(
 ) -> tuple[Array]:
     """Takes the norm's statistics again, so that the whole gradient is one kernel."""
     stream, (passing, branching) = optimization_barrier((stream, gradients))
-    _, pull = jax.vjp(partial(ops.layer_norm, epsilon=epsilon), stream)
+    _, pull = jax.vjp(partial(layer_norm, epsilon=epsilon), stream)
     return (optimization_barrier(passing + pull(branching.astype(jnp.float32))[0]),)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _branch(epsilon: float, compute: Compute, stream: Array) -> tuple[Array, Array]:
-    return _branch_forward(epsilon, compute, stream)[0]
+_branch = with_gradient(_branch_forward, _branch_backward, static=(0, 1))
 
 
-_branch.defvjp(_branch_forward, _branch_backward)
-
-
-def normalize(
-    stream: Float[Array, "*batch features"], norm: LayerNorm, compute: Compute
-) -> Float[Array, "*batch features"]:
+def normalize(stream: Activations, norm: LayerNorm, compute: Compute) -> Activations:
     """Returns `norm(stream)`, as the residual stream of a post-norm layer."""
     if not compute.narrow:
         return norm(stream)
@@ -91,25 +84,18 @@ def normalize(
 def _normalize_forward(
     epsilon: float, compute: Compute, stream: Array, scale: Array, shift: Array | None
 ) -> tuple[Array, Any]:
-    return ops.layer_norm(stream, scale, shift, epsilon=epsilon), (stream, scale, shift)
+    return layer_norm(stream, scale, shift, epsilon=epsilon), (stream, scale, shift)
 
 
 def _normalize_backward(
     epsilon: float, compute: Compute, saved: Any, gradient: Array
 ) -> tuple[Array, Array, Array | None]:
     (stream, scale, shift), gradient = optimization_barrier((saved, gradient))
-    _, pull = jax.vjp(partial(ops.layer_norm, scale=scale, epsilon=epsilon), stream)
-    rounded = ops.layer_norm(optimization_barrier(stream), epsilon=epsilon).astype(compute.dtype)
+    _, pull = jax.vjp(partial(layer_norm, scale=scale, epsilon=epsilon), stream)
+    rounded = layer_norm(optimization_barrier(stream), epsilon=epsilon).astype(compute.dtype)
     of_scale = (gradient * optimization_barrier(rounded).astype(jnp.float32)).sum(0)
     of_shift = None if shift is None else gradient.sum(0)
     return optimization_barrier(pull(gradient)[0]), of_scale, of_shift
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _normalize(
-    epsilon: float, compute: Compute, stream: Array, scale: Array, shift: Array | None
-) -> Array:
-    return _normalize_forward(epsilon, compute, stream, scale, shift)[0]
-
-
-_normalize.defvjp(_normalize_forward, _normalize_backward)
+_normalize = with_gradient(_normalize_forward, _normalize_backward, static=(0, 1))

@@ -1,4 +1,4 @@
-"""Makes a changed encoder from a trained one: longer, or with another head."""
+"""Makes a changed encoder from a pretrained one: longer, or with another head."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,8 +14,9 @@ from jaxtyping import Array
 from flax_embed import positions
 from flax_embed._base.errors import InputError, check_choice
 from flax_embed._base.options import Lengthening
+from flax_embed._base.outputs import HeadName
 from flax_embed._base.trees import named_leaves
-from flax_embed.encoder.config import EncoderConfig, Task
+from flax_embed.encoder.config import EncoderConfig
 from flax_embed.encoder.encoder import Encoder, abstract_encoder, encoder_from_weights
 from flax_embed.encoder.heads import Head
 
@@ -26,8 +27,8 @@ def weights(encoder: Encoder) -> dict[str, Array]:
 
 
 def vocabulary_weights(encoder: Encoder) -> dict[str, Array]:
-    """Returns the weights that have a row for each token."""
-    head = ("head/table", "head/bias") if encoder.config.task == "masked_lm" else ()
+    """Returns the weights that have an entry for each token."""
+    head = ("head/table", "head/bias") if encoder.config.has_masked_lm_head else ()
     return {p: w for p, w in weights(encoder).items() if p in ("embed/embedding", *head)}
 
 
@@ -54,24 +55,19 @@ def described(encoder: Encoder) -> EncoderConfig:
     Raises:
       InputError: If none does, as with an adapter in place of a projection.
     """
-    config, layer = encoder.config, encoder.embed
-    config = dataclasses.replace(config, max_length=layer.max_length or config.max_length)
+    layer = encoder.embed
+    length = layer.max_length or encoder.config.max_length
+    config = dataclasses.replace(encoder.config, max_length=length)
     built = abstract_encoder(config, encoder.compute)
     held, wanted = ({p: np.shape(w) for p, w in weights(e).items()} for e in (encoder, built))
-    faults = [
-        *(f"{path} is extra" for path in held if path not in wanted),
-        *(f"{path} is missing" for path in wanted if path not in held),
-        *(
-            f"{path} has shape {held[path]}, not {shape}"
-            for path, shape in wanted.items()
-            if held.get(path, shape) != shape
-        ),
-        *(
-            f"embed.{name} is {getattr(layer, name)!r}, not {value!r}"
-            for name, value in vars(built.embed).items()
-            if hasattr(config, name) and np.isscalar(value) and getattr(layer, name) != value
-        ),
-    ]
+    faults = [f"{path} is extra" for path in held if path not in wanted]
+    faults += [f"{path} is missing" for path in wanted if path not in held]
+    for path, shape in wanted.items():
+        if held.get(path, shape) != shape:
+            faults.append(f"{path} has shape {held[path]}, not {shape}")
+    for name, value in vars(built.embed).items():
+        if hasattr(config, name) and np.isscalar(value) and getattr(layer, name) != value:
+            faults.append(f"embed.{name} is {getattr(layer, name)!r}, not {value!r}")
     if faults:
         raise InputError(
             f"The encoder is not the one that its configuration describes: {'; '.join(faults[:3])}."
@@ -82,7 +78,7 @@ def described(encoder: Encoder) -> EncoderConfig:
 
 
 def with_length(encoder: Encoder, length: int, method: Lengthening) -> Encoder:
-    """Returns an encoder for `length` tokens. With no table, "interpolate" scales positions."""
+    """Returns an encoder for `length` tokens. Computed positions are interpolated by scaling."""
     check_choice("extend", method, Lengthening)
     config = encoder.config
     if config.positions == "learned":
@@ -103,7 +99,7 @@ def with_length(encoder: Encoder, length: int, method: Lengthening) -> Encoder:
 
 def with_head(
     encoder: Encoder,
-    task: Task,
+    task: HeadName,
     labels: tuple[str, ...] = (),
     *,
     pooler: Mapping[str, ArrayLike],
@@ -116,36 +112,39 @@ def with_head(
     config = dataclasses.replace(old, task=task, labels=labels)
     head = Head(config, encoder.embed.embedding.shape[1], compute=encoder.compute, rngs=rngs)
     fresh = named_leaves({"head": nnx.state(head)})
-    pooled = ("classification", "regression")
-    if old.task != "none" and (config.modern or (old.task in pooled and task in pooled)):
+    both_pooled = old.has_pooled_head and config.has_pooled_head
+    if both_pooled or (config.head_norm and old.outputs is not None):  # Keeps the dense layer.
         fresh = {path: x for path, x in fresh.items() if path in ("head/table", "head/bias")}
-    elif config.family == "bert" and task in pooled and pooler:
+    elif config.reuse_pooler and config.has_pooled_head and pooler:
         fresh["head/dense/kernel"] = jnp.asarray(pooler["pooler.dense.weight"], jnp.float32).T
         fresh["head/dense/bias"] = jnp.asarray(pooler["pooler.dense.bias"], jnp.float32)
     return rebuilt(encoder, fresh, task=task, labels=labels)
 
 
 class UsedEmbeddings:
-    """Trains just the rows that some data uses. The others would get no gradient, yet on a small
-    model their Adam update is a third of a step."""
+    """Trains just the embeddings of the tokens that some data uses.
+
+    The others would get no gradient, yet on a small model their Adam update is a third of a step.
+    """
 
     def __init__(self, encoder: Encoder, ids: np.ndarray) -> None:
-        self._config, self._table = encoder.config, np.array(encoder.embed.embedding[...])
-        self._used = np.union1d(ids, [encoder.config.padding_id])
+        self._padding_id = encoder.config.padding_id
+        self._table = np.array(encoder.embed.embedding[...])
+        self._used = np.union1d(ids, [self._padding_id])
         self.encoder = rebuilt(
             encoder,
             {"embed/embedding": jnp.asarray(self._table[self._used])},
             vocab_size=len(self._used),
-            padding_id=int(self.renumber(encoder.config.padding_id)),
+            padding_id=int(self.renumber(self._padding_id)),
         )
 
     def renumber(self, ids: ArrayLike) -> np.ndarray:
-        """Returns the narrow table's rows for some of the used ids."""
+        """Returns what the narrow encoder calls some of the used ids."""
         return np.searchsorted(self._used, np.asarray(ids)).astype(np.int32)
 
     def widen(self, narrow: Encoder) -> Encoder:
-        """Returns the encoder with the trained rows back in the whole table."""
+        """Returns the encoder with the trained embeddings back among all the others."""
         table = self._table.copy()
         table[self._used] = np.asarray(narrow.embed.embedding[...])
         whole = {"embed/embedding": jax.device_put(table)}
-        return rebuilt(narrow, whole, vocab_size=len(table), padding_id=self._config.padding_id)
+        return rebuilt(narrow, whole, vocab_size=len(table), padding_id=self._padding_id)

@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Self
 
-from flax_embed.encoder.config import EncoderConfig, Family, Task
+from flax_embed._base.outputs import HeadName
+from flax_embed.encoder.config import EncoderConfig, Family
 from flax_embed.hub.weights import Tensors
 from flax_embed.text.folder_settings import Settings
 
@@ -22,7 +23,7 @@ class Carried:
 
     family: Family | None = None
     settings: Settings = dataclasses.field(default_factory=dict)
-    head: tuple[Task, tuple[str, ...]] | None = None
+    head: tuple[HeadName, tuple[str, ...]] | None = None
     uses: Settings = dataclasses.field(default_factory=dict)
     tensors: Tensors = dataclasses.field(default_factory=dict)
 

@@ -1,10 +1,13 @@
 """config.json, to and from `EncoderConfig`."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import re
+from typing import Any
 
 from flax_embed._base.errors import InputError, check_positive
-from flax_embed.encoder.config import EncoderConfig, Task
+from flax_embed._base.outputs import HeadName
+from flax_embed.encoder.config import EncoderConfig, Family
+from flax_embed.encoder.heads import head_activation
 from flax_embed.hub.families import FAMILIES
 from flax_embed.hub.sentence import IDENTITY
 from flax_embed.text.folder_settings import Settings, checked, fits
@@ -13,7 +16,7 @@ OWN_TYPE = "flax_embed"
 FORMAT = 1
 FILE = "config.json"
 
-_CLASS_SUFFIXES: dict[Task, str] = {
+_CLASS_SUFFIXES: dict[HeadName, str] = {
     "masked_lm": "ForMaskedLM",
     "classification": "ForSequenceClassification",
     "regression": "ForSequenceClassification",
@@ -21,18 +24,11 @@ _CLASS_SUFFIXES: dict[Task, str] = {
     "none": "Model",
 }
 # transformers takes these names in every family, before the family's own.
-_ALIASES = {
-    "features": "hidden_size",
-    "num_heads": "num_attention_heads",
-    "num_layers": "num_hidden_layers",
-}
-_TRAINING_ONLY = (
-    "dropout",
-    "attention_dropout",
-    "embedding_dropout",
-    "head_dropout",
-    "dropout_order",
-)
+_ALIASES = {name: FAMILIES["bert"].keys[name] for name in ("features", "num_heads", "num_layers")}
+_TRAINING_ONLY = re.compile("dropout|reuse_pooler")  # Searched for in the fields' names.
+_FIELDS = {field.name: field for field in dataclasses.fields(EncoderConfig)}
+_REQUIRED = [name for name, field in _FIELDS.items() if field.default is dataclasses.MISSING]
+_STRUCTURE = {name for table in FAMILIES.values() for name in table.structure}
 
 
 def check(stored: object) -> Settings:
@@ -51,13 +47,12 @@ def from_json(settings: Settings) -> EncoderConfig:
     kind = settings["model_type"]
     if kind == OWN_TYPE:
         return _own_config(settings.get("encoder", {}))
-    spelling = FAMILIES[kind]
-    fields: dict[str, Any] = {"family": kind, **spelling.defaults}
-    for keys in (spelling.keys, _ALIASES):
+    table = FAMILIES[kind]
+    fields: dict[str, Any] = {"family": kind, **table.structure, **table.defaults}
+    for keys in (table.keys, _ALIASES):
         fields |= {field: settings[key] for field, key in keys.items() if key in settings}
-    for field in dataclasses.fields(EncoderConfig):
-        if field.default is dataclasses.MISSING and field.name not in fields:
-            raise InputError(f"Its config.json lacks `{spelling.keys[field.name]}`.")
+    if missing := [name for name in _REQUIRED if name not in fields]:
+        raise InputError(f"Its config.json lacks `{table.keys[missing[0]]}`.")
     fields.setdefault("head_dropout", fields.get("dropout", 0.0))
     fields["tied_head"] = settings.get("tie_word_embeddings", True)
     if kind.endswith("roberta"):  # Its positions start after the padding id.
@@ -69,15 +64,19 @@ def from_json(settings: Settings) -> EncoderConfig:
 
 
 def _own_config(stored: Settings) -> EncoderConfig:
-    fields = {field.name: field for field in dataclasses.fields(EncoderConfig)}
+    """Reads our own type. A field of structure that it leaves out is as its family has it."""
     for name, value in stored.items():
-        if name not in fields or not fits(value, fields[name].type):
+        if name not in _FIELDS or not fits(value, _FIELDS[name].type):
             raise InputError(f"Its {FILE} has `encoder.{name}={value!r:.100}`, which is not valid.")
-    for name, field in fields.items():
-        if field.default is dataclasses.MISSING and name not in stored:
-            raise InputError(f"Its {FILE} lacks `encoder.{name}`.")
+    if missing := [name for name in _REQUIRED if name not in stored]:
+        raise InputError(f"Its {FILE} lacks `encoder.{missing[0]}`.")
     values: Settings = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
-    return EncoderConfig(**values)
+    return EncoderConfig(**_structure(stored.get("family", EncoderConfig.family)) | values)
+
+
+def _structure(family: Family) -> Settings:
+    """Returns every field that some family's code fixes, as this family has it."""
+    return {name: _FIELDS[name].default for name in _STRUCTURE} | dict(FAMILIES[family].structure)
 
 
 def _task_fields(settings: dict[str, Any]) -> dict[str, Any]:
@@ -102,9 +101,9 @@ def _modern_fields(settings: dict[str, Any], fields: dict[str, Any]) -> dict[str
     kinds = settings.get("layer_types") or ["sliding" if i % every else "full" for i in layers]
     if len(kinds) != len(layers):
         raise InputError(f"Its `layer_types` lists {len(kinds)} layers of its {len(layers)}.")
-    full = _rope(settings, "full_attention", settings.get("global_rope_theta", 160_000.0))
-    local = _rope(settings, "sliding_attention", settings.get("local_rope_theta", 10_000.0))
-    if full.scale != local.scale:
+    full_base, scale = _rope(settings, "full_attention", "global_rope_theta", 160_000.0)
+    local_base, local_scale = _rope(settings, "sliding_attention", "local_rope_theta", 10_000.0)
+    if scale != local_scale:
         raise InputError("Its global and local layers scale RoPE differently: not supported.")
     if settings.get("classifier_activation", "gelu") != fields.get("activation", "gelu"):
         raise InputError("Its head and its layers have different activations: not supported.")
@@ -112,24 +111,21 @@ def _modern_fields(settings: dict[str, Any], fields: dict[str, Any]) -> dict[str
         "embedding_norm": "on" if fields["norm_bias"] else "scale",
         "local_layers": tuple(i for i in layers if kinds[i].startswith("sliding")),
         "local_window": settings.get("sliding_window", settings.get("local_attention", 128) // 2),
-        "position_base": full.base,
-        "local_position_base": local.base,
-        "position_scale": full.scale,
+        "position_base": full_base,
+        "local_position_base": local_base,
+        "position_scale": scale,
     }
 
 
-class _Rope(NamedTuple):
-    base: float
-    scale: float
-
-
-def _rope(settings: Settings, layer_type: str, default_base: float) -> _Rope:
+def _rope(settings: Settings, layer_type: str, old_key: str, default: float) -> tuple[float, float]:
+    """Returns RoPE's base and scale. transformers 4 kept the base under `old_key`."""
     parameters = checked(settings.get("rope_parameters", {}), "rope_parameters", FILE)
     rope = checked(parameters.get(layer_type, {}) | settings.get("rope_scaling", {}), "rope", FILE)
     linear = rope.get("rope_type", rope.get("type")) == "linear"
-    found = _Rope(rope.get("rope_theta", default_base), rope.get("factor", 0) if linear else 1.0)
-    check_positive(rope_theta=found.base, factor=found.scale)
-    return found
+    base: Any = rope.get("rope_theta", settings.get(old_key, default))
+    scale = rope.get("factor", 0) if linear else 1.0
+    check_positive(rope_theta=base, factor=scale)
+    return base, scale
 
 
 def _global_period(config: EncoderConfig) -> int | None:
@@ -143,21 +139,22 @@ def _global_period(config: EncoderConfig) -> int | None:
 
 
 def _family_json(config: EncoderConfig) -> dict[str, Any]:
-    spelling = FAMILIES[config.family]
+    table = FAMILIES[config.family]
     settings = {
         "model_type": config.family,
-        "architectures": [spelling.class_prefix + _CLASS_SUFFIXES[config.task]],
-        **{key: getattr(config, field) for field, key in spelling.keys.items()},
+        "architectures": [table.class_prefix + _CLASS_SUFFIXES[config.task]],
+        **{key: getattr(config, field) for field, key in table.keys.items()},
         "max_position_embeddings": config.max_length + config.position_offset,
         "tie_word_embeddings": config.tied_head,
     }
     if config.labels:
         settings["id2label"] = {str(index): label for index, label in enumerate(config.labels)}
         settings["label2id"] = {label: index for index, label in enumerate(config.labels)}
-    if config.task == "regression":  # Each library would otherwise take a sigmoid of the value.
+    if config.outputs is not None and config.outputs.continuous:
+        # Each library would otherwise take a sigmoid of the value.
         settings["problem_type"] = "regression"
         settings["sentence_transformers"] = {"activation_fn": IDENTITY}
-    if config.modern:  # Every default of transformers' here differs from ours, so all is written.
+    if config.family == "modernbert":  # transformers' defaults all differ from ours.
         scaling: dict[str, Any] = {"rope_type": "default"}
         if config.position_scale != 1:
             scaling = {"rope_type": "linear", "factor": float(config.position_scale)}
@@ -183,9 +180,11 @@ def _family_json(config: EncoderConfig) -> dict[str, Any]:
 
 def _inference_view(config: EncoderConfig) -> dict[str, Any]:
     """The fields that decide the outputs once training is over."""
-    fields = {k: v for k, v in dataclasses.asdict(config).items() if k not in _TRAINING_ONLY}
+    if config.outputs is None:  # config.json does not tell this from a masked LM; the weights do.
+        config = dataclasses.replace(config, task="masked_lm")
+    fields = {k: v for k, v in dataclasses.asdict(config).items() if not _TRAINING_ONLY.search(k)}
     fields["segments"] = config.segments != "off"
-    fields["task"] = "masked_lm" if config.task == "none" else config.task
+    fields |= dict.fromkeys(("head_activation", "pooler_activation"), head_activation(config))
     if config.positions == "learned":
         fields |= dict.fromkeys(("position_layout", "position_base", "position_scale"))
     return fields
@@ -195,8 +194,11 @@ def to_json(config: EncoderConfig) -> dict[str, Any]:
     """Writes the family's own configuration if reading it gives this model back.
 
     Otherwise the type is "flax_embed", which transformers refuses where it would have misread.
+    That states only such structure as differs from the family's, so earlier versions read the rest.
     """
     settings = _family_json(config)
     if _inference_view(from_json(settings)) == _inference_view(config):
         return settings
-    return {"model_type": OWN_TYPE, "encoder": dataclasses.asdict(config)}
+    implied = _structure(config.family).items()
+    own = {k: v for k, v in dataclasses.asdict(config).items() if (k, v) not in implied}
+    return {"model_type": OWN_TYPE, "encoder": own}

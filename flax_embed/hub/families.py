@@ -1,15 +1,16 @@
-"""How each model family spells its configuration and its tensors. One table serves both ways."""
+"""Each model family's structure, and its names for settings and tensors."""
 
 import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 
-from flax_embed.encoder.config import EncoderConfig, Family, Task
+from flax_embed._base.outputs import HeadName
+from flax_embed.encoder.config import MODERN_STRUCTURE, EncoderConfig, Family
 
 
 @dataclasses.dataclass(frozen=True)
-class Spelling:
-    """One family's names in transformers."""
+class FamilyTable:
+    """One family as transformers has it."""
 
     class_prefix: str
     body_prefix: str
@@ -20,19 +21,17 @@ class Spelling:
     """Field of `EncoderConfig` to its value where config.json is silent."""
     body: Mapping[str, str]
     """Our path to their name, `{}` being the layer. Paths that share a name are stacked in it."""
-    heads: Mapping[Task, Mapping[str, str]]
+    heads: Mapping[HeadName, Mapping[str, str]]
+    structure: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    """Field of `EncoderConfig` to the value that the family's code fixes, if it is not BERT's."""
 
 
 def _heads(
     masked_lm: tuple[str, str, str, str], dense: str, classifier: str = "classifier", norm: str = ""
-) -> dict[Task, dict[str, str]]:
+) -> dict[HeadName, dict[str, str]]:
     def head(dense: str, norm: str, table: str, bias: str | None = None) -> dict[str, str]:
-        return {
-            "head/dense": dense,
-            "head/norm": norm,
-            "head/table": f"{table}.weight",
-            "head/bias": bias or f"{table}.bias",
-        }
+        last = {"head/table": f"{table}.weight", "head/bias": bias or f"{table}.bias"}
+        return {"head/dense": dense, "head/norm": norm, **last}
 
     pooled = head(dense, norm, classifier)
     return {
@@ -61,7 +60,7 @@ _POST_NORM_INPUT = {
 }
 _DROPOUTS = dict.fromkeys(("dropout", "embedding_dropout", "attention_dropout"), 0.1)
 
-_BERT = Spelling(
+_BERT = FamilyTable(
     class_prefix="Bert",
     body_prefix="bert.",
     keys={
@@ -101,13 +100,14 @@ _ROBERTA = dataclasses.replace(
     class_prefix="Roberta",
     body_prefix="roberta.",
     defaults={**_DROPOUTS, "padding_id": 1},
+    structure={"head_activation": "gelu", "reuse_pooler": False},
     heads=_heads(
         ("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head.bias"),
         "classifier.dense",
         "classifier.out_proj",
     ),
 )
-_DISTILBERT = Spelling(
+_DISTILBERT = FamilyTable(
     class_prefix="DistilBert",
     body_prefix="distilbert.",
     keys={
@@ -123,6 +123,7 @@ _DISTILBERT = Spelling(
         "head_dropout": "seq_classif_dropout",
     },
     defaults={**_DROPOUTS, "head_dropout": 0.2, "segments": "off"},
+    structure={"pooler_activation": "relu", "reuse_pooler": False},
     body={
         **_POST_NORM_INPUT,
         "layers/{}/attention/query": "transformer.layer.{}.attention.q_lin",
@@ -139,7 +140,7 @@ _DISTILBERT = Spelling(
         "pre_classifier",
     ),
 )
-_MODERNBERT = Spelling(
+_MODERNBERT = FamilyTable(
     class_prefix="ModernBert",
     body_prefix="model.",
     keys={
@@ -164,6 +165,7 @@ _MODERNBERT = Spelling(
         "positions": "rope",
         "segments": "off",
     },
+    structure=MODERN_STRUCTURE,
     body={
         "embed/embedding": "embeddings.tok_embeddings.weight",
         "embed/norm": "embeddings.norm",
@@ -183,7 +185,7 @@ _MODERNBERT = Spelling(
     ),
 )
 
-FAMILIES: dict[Family, Spelling] = {
+FAMILIES: dict[Family, FamilyTable] = {
     "bert": _BERT,
     "roberta": _ROBERTA,
     "xlm-roberta": dataclasses.replace(_ROBERTA, class_prefix="XLMRoberta"),
@@ -195,15 +197,16 @@ _LEAVES = {"": "", "/kernel": ".weight", "/scale": ".weight", "/bias": ".bias"}
 
 def tensor_names(config: EncoderConfig, paths: Iterable[str]) -> dict[str, list[str]]:
     """Returns each of transformers' tensor names with those of our `paths` that it holds."""
-    spelling, present = FAMILIES[config.family], set(paths)
-    prefix = "" if config.task == "none" else spelling.body_prefix
+    table = FAMILIES[config.family]
+    present = set(paths)
+    prefix = "" if config.outputs is None else table.body_prefix
     modules = {
         ours.format(layer): prefix + theirs.format(layer)
-        for ours, theirs in spelling.body.items()
+        for ours, theirs in table.body.items()
         for layer in range(config.num_layers)
     }
     names: dict[str, list[str]] = {}
-    for ours, theirs in (modules | dict(spelling.heads[config.task])).items():
+    for ours, theirs in (modules | dict(table.heads[config.task])).items():
         for leaf, ending in _LEAVES.items():
             if ours + leaf in present:
                 names.setdefault(theirs + ending, []).append(ours + leaf)

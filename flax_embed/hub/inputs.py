@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any, Self
 
-from flax_embed._base.errors import InputError, check_choice
+from flax_embed._base.errors import InputError
 from flax_embed._base.options import LongText
+from flax_embed.text.folder_settings import fits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,7 +13,7 @@ class InputRules:
     """The defaults of `predict` and `evaluate`. They are `flax_embed.inputs` in config.json.
 
     Attributes:
-      text_column: The column that held the text, or None if the model was not trained on a table.
+      text_column: The column that held the text, or None if the training data had no columns.
       pair_column: The column that held a pair's second text.
       label_column: The column that held the label.
       max_length: The most tokens that were read at once.
@@ -34,13 +35,11 @@ class InputRules:
     @classmethod
     def from_json(cls, stored: Any) -> Self:
         """Reads what `to_json` wrote."""
-        kinds = {field.name: field.type for field in dataclasses.fields(cls)} | {"long": str}
+        kinds = {field.name: field.type for field in dataclasses.fields(cls)}
         if not isinstance(stored, dict) or not all(
-            name in kinds and isinstance(value, kinds[name])  # type: ignore[arg-type]
-            for name, value in stored.items()
+            name in kinds and fits(value, kinds[name]) for name, value in stored.items()
         ):
             raise InputError(f"Its `flax_embed.inputs` is not valid: {stored!r:.200}.")
-        check_choice("long", stored.get("long", cls.long), LongText)
         return cls(**stored)
 
     def to_json(self) -> dict[str, Any]:

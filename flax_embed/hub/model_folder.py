@@ -7,17 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flax_embed._base import storage
 from flax_embed._base.downloads import Source, open_source
 from flax_embed._base.errors import InputError, check_positive
 from flax_embed._base.files import read_json
-from flax_embed._base.storage import (
-    PathLike,
-    contents,
-    finish_replacing,
-    local_path,
-    replacing_model,
-    write_json,
-)
 from flax_embed.encoder import surgery
 from flax_embed.encoder.config import EncoderConfig
 from flax_embed.encoder.encoder import Encoder
@@ -26,7 +19,6 @@ from flax_embed.hub.carried import Carried
 from flax_embed.hub.families import FAMILIES
 from flax_embed.hub.inputs import InputRules
 from flax_embed.hub.sentence import CrossEncoderRules, SentenceRules, read_rules
-from flax_embed.positions import sinusoidal
 from flax_embed.text.folder_settings import Settings, kept, uses
 from flax_embed.text.tokenizers.tokenizer import Tokenizer
 from flax_embed.text.tokenizers.tokenizer_files import read_tokenizer
@@ -47,7 +39,7 @@ class Stored(NamedTuple):
     carried: Carried
 
 
-def read_folder(source: PathLike, revision: str | None = None) -> Stored:
+def read_folder(source: storage.PathLike, revision: str | None = None) -> Stored:
     """Reads a folder or a Hugging Face name, and refuses a tokenizer that is not the weights'."""
     stored, settings = read_unchecked(source, revision)
     if fault := _mismatch(stored.tokenizer, stored.encoder.config):
@@ -73,7 +65,9 @@ def _mismatch(tokenizer: Tokenizer, config: EncoderConfig) -> str | None:
     return None
 
 
-def read_unchecked(source: PathLike, revision: str | None = None) -> tuple[Stored, Settings]:
+def read_unchecked(
+    source: storage.PathLike, revision: str | None = None
+) -> tuple[Stored, Settings]:
     """Returns a model whose tokenizer may not fit it, and its config.json."""
     files = open_source(source, revision)
     try:
@@ -96,7 +90,8 @@ def _read_config(source: Source) -> Settings:
 
 def _read_model(source: Source, settings: Settings) -> Stored:
     """The weights come last, so that nothing large is downloaded for a model that is refused."""
-    config, kind = config_file.from_json(settings), settings["model_type"]
+    config = config_file.from_json(settings)
+    kind = settings["model_type"]
     files = read_tokenizer(source, settings)
     tokenizer = Tokenizer.from_files(files, settings)
     if not files.segments:
@@ -121,36 +116,36 @@ def _read_model(source: Source, settings: Settings) -> Stored:
 
 def write_folder(folder: Path, stored: Stored, *, own_run: bool = False) -> None:
     """Writes a model into a new or empty folder, over another model, or into its `own_run`."""
-    config, tokenizer = surgery.described(stored.encoder), stored.tokenizer
+    config = surgery.described(stored.encoder)
+    tokenizer = stored.tokenizer
     if fault := _mismatch(tokenizer, config):
         raise InputError(f"This model would not load again. {fault}")
-    finish_replacing(local_path(folder))
-    held = contents(folder)
+    storage.finish_replacing(storage.local_path(folder))
+    held = storage.contents(folder)
     if _ADAPTER in held or (held and not held & {weights.FILE, "run.toml"}):
         raise InputError(f"{folder} holds other files, such as {min(held)}. Choose a new folder.")
     stored = stored._replace(carried=stored.carried.fitting(config))
-    arrays = {path: np.asarray(x) for path, x in surgery.weights(stored.encoder).items()}
-    config, arrays = _with_sinusoids_as_table(config, arrays)
+    config, arrays = _portable(config, stored.encoder)
     settings = _settings(config, stored)
     own_type = settings["model_type"] == config_file.OWN_TYPE
     tensors = _tensors(config, arrays, stored, own_type=own_type)
     length = stored.inputs.max_length or config.max_length
     segments = config.segments != "off" and config.num_segments > 1 and tokenizer.marks_segments
-    with replacing_model(folder, own_run=own_run) as draft:
+    with storage.replacing_model(folder, own_run=own_run) as draft:
         weights.write_tensors(draft, tensors)
         tokenizer.save(draft, max_length=length, segments=segments)
         if stored.sentence is not None:
             stored.sentence.write(draft, config.features)
         elif stored.cross_encoder is not None:
             stored.cross_encoder.write(draft)
-        write_json(draft / config_file.FILE, settings)  # Last, since it commits the draft.
+        storage.write_json(draft / config_file.FILE, settings)  # Last, since it commits the draft.
 
 
 def _settings(config: EncoderConfig, stored: Stored) -> Settings:
     """Returns config.json."""
-    tokenizer, carried = stored.tokenizer, stored.carried
+    tokenizer = stored.tokenizer
     described = config_file.to_json(config)
-    if carried.head is not None:  # Other libraries go on reading the head as they did.
+    if stored.carried.head is not None:  # Other libraries go on reading the head as they did.
         described.pop("problem_type", None)
         described.pop("sentence_transformers", None)
     own: Settings = {"format": config_file.FORMAT, "tokenizer": tokenizer.fingerprint}
@@ -159,9 +154,9 @@ def _settings(config: EncoderConfig, stored: Stored) -> Settings:
     return {
         "bos_token_id": tokenizer.cls_id,
         "eos_token_id": tokenizer.sep_id,
-        **carried.settings,
+        **stored.carried.settings,
         **described,
-        **carried.uses,
+        **stored.carried.uses,
         "cls_token_id": tokenizer.cls_id,
         "sep_token_id": tokenizer.sep_id,
         "dtype": "float32",
@@ -174,32 +169,27 @@ def _tensors(
 ) -> weights.Tensors:
     """Returns the encoder's tensors with those that are carried, under their stored names."""
     tensors = weights.to_tensors(config, arrays, own_type=own_type)
-    others, prefix = stored.carried.tensors, FAMILIES[config.family].body_prefix
-    if config.task == "none":
+    others = stored.carried.tensors
+    prefix = FAMILIES[config.family].body_prefix
+    if config.outputs is None:
         body = stored.pooler | tensors
         return others | {prefix + name: x for name, x in body.items()} if others else body
-    if config.task == "masked_lm" or stored.carried.head is not None:
+    if config.has_masked_lm_head or stored.carried.head is not None:
         others = others | {prefix + name: x for name, x in stored.pooler.items()}
     return others | tensors
 
 
-def _with_sinusoids_as_table(
-    config: EncoderConfig, arrays: weights.Tensors
-) -> tuple[EncoderConfig, weights.Tensors]:
-    """Restates sinusoids as a learned table, where that makes a model that transformers runs."""
-    table = dataclasses.replace(config, positions="learned", scale_tokens=False)
-    # Under the norm, dividing the other tables equals scaling the tokens, but for epsilon.
+def _portable(config: EncoderConfig, encoder: Encoder) -> tuple[EncoderConfig, weights.Tensors]:
+    """Returns what to save. Sinusoids become learned positions, if transformers can run that."""
+    arrays = {path: np.asarray(x) for path, x in surgery.weights(encoder).items()}
+    learned = dataclasses.replace(config, positions="learned", scale_tokens=False)
+    # Under the norm, dividing the other embeddings equals scaling the tokens, but for epsilon.
     divisor = math.sqrt(config.features) if config.scale_tokens else 1
     exact = not config.scale_tokens or config.epsilon * config.features < 1e-8
-    readable = config_file.to_json(table)["model_type"] != config_file.OWN_TYPE
+    readable = config_file.to_json(learned)["model_type"] != config_file.OWN_TYPE
     if not (config.positions == "sinusoidal" and exact and readable):
         return config, arrays
-    waves = sinusoidal(
-        np.arange(config.max_length),
-        config.features,
-        base=config.position_base,
-        layout=config.position_layout,
-        scale=config.position_scale,
-    )
-    scaled = {"embed/position_table": waves, "embed/segment_table": arrays["embed/segment_table"]}
-    return table, arrays | {path: np.asarray(x) / np.float32(divisor) for path, x in scaled.items()}
+    _, _, sinusoids = encoder.embed.parts(np.zeros(config.max_length, int))
+    segments = arrays["embed/segment_table"]
+    scaled = {"embed/position_table": sinusoids, "embed/segment_table": segments}
+    return learned, arrays | {p: np.asarray(x) / np.float32(divisor) for p, x in scaled.items()}

@@ -58,10 +58,8 @@ class SentenceRules:
             modules["Normalize"] = "2_Normalize"
         flags = {flag: mode == self.pooling for flag, mode in _POOLING_FLAGS.items()}
         (folder / "1_Pooling").mkdir(exist_ok=True)
-        write_json(
-            folder / "1_Pooling/config.json",
-            {"word_embedding_dimension": features, **flags, **self.kept.get("Pooling", {})},
-        )
+        pooling = {"word_embedding_dimension": features, **flags, **self.kept.get("Pooling", {})}
+        write_json(folder / "1_Pooling/config.json", pooling)
         general = {} if self.truncate_dim is None else {"truncate_dim": self.truncate_dim}
         _write_common(folder, self, modules, {"max_seq_length": self.max_length}, general)
 
@@ -92,21 +90,19 @@ class CrossEncoderRules:
             _write_common(folder, self, {"Transformer": ""}, task, {})
 
 
+Rules = SentenceRules | CrossEncoderRules
+
+
 def _write_common(
-    folder: Path,
-    rules: SentenceRules | CrossEncoderRules,
-    modules: Mapping[str, str],
-    text: Settings,
-    general: Settings,
+    folder: Path, rules: Rules, modules: Mapping[str, str], text: Settings, general: Settings
 ) -> None:
     general = rules.kept.get(_GENERAL, {}) | general
     if _default_prompt(general) != rules.prompt:
         prompts = general.get("prompts", {}) | {"default": rules.prompt}
         general |= {"prompts": prompts, "default_prompt_name": "default"}
     write_json(folder / _GENERAL, general)
-    write_json(
-        folder / _TEXT, rules.kept.get(_TEXT, {}) | text | {"do_lower_case": rules.lowercase}
-    )
+    text = rules.kept.get(_TEXT, {}) | text | {"do_lower_case": rules.lowercase}
+    write_json(folder / _TEXT, text)
     listing = [
         {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for i, (kind, path) in enumerate(modules.items())
@@ -133,7 +129,8 @@ def read_rules(
         raise InputError(f"Its modules need `transformer_task={task!r}` in {_TEXT}.")
     carried = {_GENERAL: kept(general, _GENERAL), _TEXT: kept(text, _TEXT)}
     length = min(text.get("max_seq_length", default_length), longest)
-    lowercase, prompt = text.get("do_lower_case", False), _default_prompt(general)
+    lowercase = text.get("do_lower_case", False)
+    prompt = _default_prompt(general)
     if scores_pairs:
         name = _activation_name(general.get("activation_fn") or activation or IDENTITY)
         return None, CrossEncoderRules(name, length, lowercase, prompt, carried)
@@ -146,7 +143,8 @@ def read_rules(
     if normalize := "Normalize" in paths:
         _module_settings(source, paths, "Normalize")
     carried["Pooling"] = kept(pooling, "Pooling")
-    mode, features = _pooling_mode(pooling), general.get("truncate_dim")
+    mode = _pooling_mode(pooling)
+    features = general.get("truncate_dim")
     return SentenceRules(mode, normalize, length, lowercase, prompt, features, carried), None
 
 
@@ -154,9 +152,11 @@ def _module_paths(listing: object, scores_pairs: bool) -> dict[str, str]:
     """Returns each module's subfolder."""
     if not isinstance(listing, list):
         raise InputError(f"Its {_MODULES} is not a list of modules.")
-    kinds, paths = [], []
+    kinds = []
+    paths = []
     for module in (checked(module, "module", _MODULES) for module in listing):
-        kind, path = module.get("type", ""), PureWindowsPath(module.get("path", ""))
+        kind = module.get("type", "")
+        path = PureWindowsPath(module.get("path", ""))
         if path.anchor or ".." in path.parts:
             raise InputError(f"Its {_MODULES} has the path {module['path']!r}, outside the folder.")
         kinds.append(kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind)
@@ -188,7 +188,8 @@ def _pooling_mode(settings: Settings) -> Pooling:
 
 
 def _default_prompt(general: Settings) -> str:
-    name, prompts = general.get("default_prompt_name"), general.get("prompts", {})
+    name = general.get("default_prompt_name")
+    prompts = general.get("prompts", {})
     if name not in (None, "query", "document", *prompts):  # The two are always defined.
         raise InputError(f"Its default prompt {name!r} is not among its prompts, {list(prompts)}.")
     return prompts.get(name) or ""

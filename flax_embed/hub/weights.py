@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,16 +29,6 @@ _INDEX = f"{FILE}.index.json"
 
 _REDUNDANT = re.compile(r"_ids$|decoder\.|vocab_projector")  # Buffers, and tied tensors' copies.
 _LAYER = re.compile(r"(?:encoder\.|transformer\.)?layers?[./](\d+)[./]")
-
-
-class Weights(NamedTuple):
-    """A folder's tensors, sorted by what we do with them."""
-
-    encoder: Encoder
-    pooler: Tensors
-    """BERT's pooler, if it is there and no head uses it."""
-    others: Tensors
-    """Those of heads that we do not run, under their stored names."""
 
 
 def read_tensors(source: Source) -> Tensors:
@@ -94,27 +83,28 @@ def to_tensors(config: EncoderConfig, weights: Tensors, *, own_type: bool) -> Te
         name: np.concatenate([_transposed(path, weights[path]) for path in paths])
         for name, paths in _names(config, list(weights), own_type).items()
     }
-    if config.task == "masked_lm" and not (config.tied_head or own_type):
+    if config.has_masked_lm_head and not (config.tied_head or own_type):
         tensors[_decoder_names(config)[1]] = weights["head/bias"]
     return tensors
 
 
 def _decoder_names(config: EncoderConfig) -> tuple[str, str]:
-    """The names of the last product's weight and bias. Tied, each is another tensor's alias."""
+    """The names of the output layer's weight and bias. Tied, each is another tensor's alias."""
     weight = FAMILIES[config.family].heads["masked_lm"]["head/table"]
     return weight, weight.removesuffix("weight") + "bias"
 
 
 def _resolve_head(config: EncoderConfig, tensors: Tensors) -> EncoderConfig:
     """Finds out whether a masked-LM head is there, and gives its tensors their usual names."""
-    spelling, (weight, bias) = FAMILIES[config.family], _decoder_names(config)
-    head = spelling.heads["masked_lm"]
+    family = FAMILIES[config.family]
+    weight, bias = _decoder_names(config)
+    head = family.heads["masked_lm"]
     if head["head/dense"] + ".weight" not in tensors:
         return dataclasses.replace(config, task="none")
     if bias in tensors:
         tensors[head["head/bias"]] = tensors[bias]
     if weight in tensors and config.tied_head:
-        table = tensors.setdefault(spelling.body["embed/embedding"], tensors[weight])
+        table = tensors.setdefault(family.body["embed/embedding"], tensors[weight])
         if not np.array_equal(table, tensors[weight], equal_nan=True):
             return dataclasses.replace(config, tied_head=False)  # As transformers does.
     return config
@@ -130,11 +120,18 @@ def _check_depth(config: EncoderConfig, tensors: Tensors) -> None:
         )
 
 
-def from_tensors(config: EncoderConfig, stored: Tensors, *, own_type: bool) -> Weights:
-    """Builds the encoder, and sets aside the tensors that it does not use."""
+def from_tensors(
+    config: EncoderConfig, stored: Tensors, *, own_type: bool
+) -> tuple[Encoder, Tensors, Tensors]:
+    """Builds the encoder, and sets aside the tensors that it does not use.
+
+    Returns:
+      The encoder; BERT's pooler, if it is there and no head uses it; and the tensors of heads that
+      we do not run, under their stored names.
+    """
     tensors = {plain_name(name, config.family): tensor for name, tensor in stored.items()}
     _check_depth(config, tensors)
-    if not own_type and config.task == "masked_lm":
+    if not own_type and config.has_masked_lm_head:
         config = _resolve_head(config, tensors)
     abstract = abstract_encoder(config)
     shapes = named_leaves(nnx.state(abstract))
@@ -144,7 +141,8 @@ def from_tensors(config: EncoderConfig, stored: Tensors, *, own_type: bool) -> W
         if name not in tensors:
             raise InputError(f"Its weights lack {full_name}.")
         first, *rest = shapes[paths[0]].shape[:: -1 if paths[0].endswith("/kernel") else 1]
-        tensor, expected = tensors.pop(name), (first * len(paths), *rest)
+        tensor = tensors.pop(name)
+        expected = (first * len(paths), *rest)
         if tensor.shape != expected:
             raise InputError(
                 f"Its {full_name} has shape {tensor.shape}, but config.json says {expected}."
@@ -158,4 +156,4 @@ def from_tensors(config: EncoderConfig, stored: Tensors, *, own_type: bool) -> W
     if unknown := sorted(name for name in spare if "seq_relationship" not in name):
         logger.warning("Not using %d stored tensors: %s", len(unknown), ", ".join(unknown[:5]))
     others = {name: x for name, x in stored.items() if plain_name(name, config.family) in spare}
-    return Weights(encoder_from_weights(abstract, weights), pooler, others)
+    return encoder_from_weights(abstract, weights), pooler, others

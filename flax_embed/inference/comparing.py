@@ -20,12 +20,12 @@ def _word_ends(tokens: Tokens) -> np.ndarray:
 
 
 def fair_losses(models: Sequence[Model], texts: Sequence[str], max_length: int) -> np.ndarray:
-    """Returns each model's losses on the same hidden words; a row sums to nats a character.
+    """Returns each model's losses on the same masked words, which sum to its nats a character.
 
-    The texts are divided wherever every tokenizer ends a word, and 15% of those units are hidden;
-    none that holds an unknown token. A unit's probability is that of its pieces from left to right,
-    so that a vocabulary gains nothing merely by needing fewer of them. One piece of each unit,
-    drawn at random, stands for all, which makes that one pass over the text.
+    The texts are divided wherever every tokenizer ends a word, and 15% of those units are masked;
+    none that holds an unknown token. A unit's probability is that of its subwords from left to
+    right, so that a vocabulary gains nothing merely by needing fewer of them. One subword of each
+    unit, drawn at random, stands for all, which makes that one forward pass over the text.
     """
     tokenized = [Reader(model.tokenizer, max_length).tokenize(texts) for model in models]
     examples: list[list[Example]] = [[] for _ in models]
@@ -34,34 +34,33 @@ def fair_losses(models: Sequence[Model], texts: Sequence[str], max_length: int) 
     for number, (text, *versions) in enumerate(zip(texts, *tokenized, strict=True)):
         if not all(len(tokens.ids) for tokens in versions):
             continue
-        ends = np.array(
-            sorted(set.intersection(*(set(_word_ends(t)) for t in versions)) | {len(text)})
-        )
-        bounds: list[Any] = [
-            np.searchsorted(t.offsets[:, 1], np.r_[-1, ends], side="right") for t in versions
-        ]
-        hidden = (uniform(number, np.arange(len(ends))) < EVALUATION_RATE) | (characters == 0) * (
-            ends == ends[0]
-        )
+        shared_ends = set.intersection(*(set(_word_ends(t)) for t in versions))
+        ends = np.array(sorted(shared_ends | {len(text)}))
+        token_ends = [t.offsets[:, 1] for t in versions]
+        bounds: list[Any] = [x.searchsorted(np.r_[-1, ends], side="right") for x in token_ends]
+        chosen = uniform(number, np.arange(len(ends))) < EVALUATION_RATE
+        if not characters:  # However short the texts, something is scored.
+            chosen[0] = True
         for model, tokens, bound in zip(models, versions, bounds, strict=True):
             unknown = np.r_[0, np.cumsum([i == model.tokenizer.unk_id for i in tokens.ids])]
-            hidden &= (np.diff(unknown[bound]) == 0) & (np.diff(bound) > 0)
-        units = np.flatnonzero(hidden)
+            chosen &= (np.diff(unknown[bound]) == 0) & (np.diff(bound) > 0)
+        units = np.flatnonzero(chosen)
         starts = np.r_[0, ends]
         characters += sum(len("".join(text[starts[unit] : ends[unit]].split())) for unit in units)
         for side, (model, tokens, bound) in enumerate(zip(models, versions, bounds, strict=True)):
-            ids, sizes = np.array(tokens.ids), np.diff(bound)[units]
-            places = bound[units] + (uniform(number, units, 1) * sizes).astype(int)
-            labels = ids[places]
-            for place, end in zip(places, bound[units + 1], strict=True):
-                ids[place:end] = model.tokenizer.mask_id
+            ids = np.array(tokens.ids)
+            sizes = np.diff(bound)[units]
+            masked = bound[units] + (uniform(number, units, 1) * sizes).astype(int)
+            labels = ids[masked]
+            for start, end in zip(masked, bound[units + 1], strict=True):
+                ids[start:end] = model.tokenizer.mask_id
             covering = windows(len(ids), min(max_length, model.max_length))
-            examples[side] += token_examples(model.tokenizer, ids, covering, places, labels)
+            examples[side] += token_examples(model.tokenizer, ids, covering, masked, labels)
             weights[side] += sizes.tolist()
     if not characters:
         raise InputError("The held-out text has no word that both tokenizers know.")
     outputs = (
-        np.concatenate(engine.run(model.for_task("masked_lm"), loss_and_hit, group, share=0.25))
+        np.concatenate(engine.run(model.masked_lm_encoder(), loss_and_hit, group, share=0.25))
         for model, group in zip(models, examples, strict=True)
     )
     return np.array([output[:, 0] for output in outputs]) * weights / characters

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,15 +15,16 @@ from jaxtyping import Array
 from flax_embed._base.hardware import compiler_options, device_memory
 from flax_embed.data.batch import Batch
 from flax_embed.data.examples import Example, collate, pack_examples
-from flax_embed.encoder.encoder import Encoder
+from flax_embed.encoder.encoder import Encoder, mean_pool
 
-Reading = Callable[[Encoder, Batch], Array]
-"""What to compute at each target: an array whose first axes are rows and targets."""
+ApplyFn = Callable[[Encoder, Batch], Array]
+"""What to compute at each target: an array whose first axes are sequences and targets."""
 
-_SHORTEST_ROW, _USUAL_ROW = 32, 128
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 32_768
+_SHORTEST_LENGTH = 32
+_USUAL_LENGTH = 128
+_CPU_TOKENS = 1024
+_ACCELERATOR_TOKENS = 32_768
 _MEMORY_SHARE = 0.1  # A run's training state may be on the device too.
-_BY_ROWS = PartitionSpec("rows")
 
 
 def hidden_states(encoder: Encoder, batch: Batch) -> Array:
@@ -33,7 +34,7 @@ def hidden_states(encoder: Encoder, batch: Batch) -> Array:
 
 def document_means(encoder: Encoder, batch: Batch) -> Array:
     """The last layer's output, averaged over the target's document."""
-    return encoder.document_means(batch.rows, batch.targets)
+    return mean_pool(encoder(batch.rows), batch.rows, batch.targets)
 
 
 def logits(encoder: Encoder, batch: Batch) -> Array:
@@ -42,26 +43,21 @@ def logits(encoder: Encoder, batch: Batch) -> Array:
 
 
 @functools.lru_cache(64)
-def _reader(
-    reading: Reading, mesh: Mesh | None
-) -> Callable[[nnx.GraphDef, nnx.State, Batch], Array]:
-    """Compiles `reading` for one device, or for each device of `mesh` to run on its own rows."""
+def _compiled(apply_fn: ApplyFn, mesh: Mesh | None) -> Callable[..., Array]:
+    """Compiles `apply_fn` for one device, or for each device of `mesh` and its own sequences."""
 
-    def read(graphdef: nnx.GraphDef, state: nnx.State, batch: Batch) -> Array:
-        def own_rows(state: nnx.State, batch: Batch) -> Array:
-            return reading(nnx.merge(graphdef, state), batch)
+    def apply(graphdef: nnx.GraphDef, state: nnx.State, batch: Batch) -> Array:
+        def on_one_device(state: nnx.State, batch: Batch) -> Array:
+            return apply_fn(nnx.merge(graphdef, state), batch)
 
         if mesh is None:
-            return own_rows(state, batch)
-        specs = PartitionSpec(), _BY_ROWS
-        split = jax.shard_map(
-            own_rows, mesh=mesh, in_specs=specs, out_specs=_BY_ROWS, check_vma=False
-        )
-        return split(state, batch)
+            return on_one_device(state, batch)
+        split = PartitionSpec("batch")
+        specs: dict[str, Any] = {"in_specs": (PartitionSpec(), split), "out_specs": split}
+        return jax.shard_map(on_one_device, mesh=mesh, check_vma=False, **specs)(state, batch)
 
-    return jax.jit(
-        read, static_argnums=0, compiler_options=compiler_options(jax.local_devices()[0])
-    )
+    options = compiler_options(jax.local_devices()[0])
+    return jax.jit(apply, static_argnums=0, compiler_options=options)
 
 
 def device_tokens(encoder: Encoder, length: int, share: float) -> int:
@@ -70,7 +66,7 @@ def device_tokens(encoder: Encoder, length: int, share: float) -> int:
         return _CPU_TOKENS
     config = encoder.config
     scores = config.num_heads * min(length, 2048)
-    outputs = share * config.vocab_size if config.task == "masked_lm" else 0
+    outputs = share * config.vocab_size if config.has_masked_lm_head else 0
     floats = 8 * config.features + 3 * config.mlp_features + 3 * (scores + outputs)
     fitting = int(_MEMORY_SHARE * device_memory() / (4 * floats))
     return min(_power_of_two(fitting + 1) // 2, _ACCELERATOR_TOKENS)
@@ -87,63 +83,62 @@ def _power_of_two(least: int) -> int:
 
 
 class _Layout(NamedTuple):
-    """One batch: the examples in each row, the rows' shape, and whether all devices share it."""
+    """One batch: the examples in each sequence, their shape, and whether all devices share it."""
 
-    rows: list[list[int]]
+    sequences: list[list[int]]
     length: int
     slots: int
     shared: bool
 
 
 def _batches(encoder: Encoder, examples: Sequence[Example], share: float) -> Iterator[_Layout]:
-    """Attention costs grow with a row's length, so long rows are opened only for long examples."""
+    """Attention's cost grows with length, so long sequences are opened only for long examples."""
     waiting = list(range(len(examples)))
     total = sum(len(example.ids) for example in examples)
-    shortest = min(max(_power_of_two(total), _SHORTEST_ROW), _USUAL_ROW)
+    shortest = min(max(_power_of_two(total), _SHORTEST_LENGTH), _USUAL_LENGTH)
     while waiting:
         group = [examples[index] for index in waiting]
         length = max(_power_of_two(max(len(example.ids) for example in group)), shortest)
         slots = max(int(share * length), _power_of_two(max(len(e.targets) for e in group)))
-        rows = [[waiting[i] for i in row] for row in pack_examples(group, length, slots)]
-        if length > shortest:  # A row's first example is its longest.
-            rows = [row for row in rows if len(examples[row[0]].ids) > length // 2]
-        waiting = sorted(set(waiting).difference(*rows))
-        # Each height is one more program to compile, so there are few.
+        sequences = [[waiting[i] for i in packed] for packed in pack_examples(group, length, slots)]
+        if length > shortest:  # A sequence's first example is its longest.
+            sequences = [s for s in sequences if len(examples[s[0]].ids) > length // 2]
+        waiting = sorted(set(waiting).difference(*sequences))
+        # Each batch size is one more program to compile, so there are few.
         own = max(device_tokens(encoder, length, slots / length) // length, 1)
-        heights = (own * jax.local_device_count(), own, 1 if encoder.compute.on_cpu else own // 16)
-        height = next((height for height in heights if len(rows) > height // 2 > 0), 1)
-        rows += [[]] * (-len(rows) % height)
-        for start in range(0, len(rows), height):
-            yield _Layout(rows[start : start + height], length, slots, height > own)
+        sizes = (own * jax.local_device_count(), own, 1 if encoder.compute.on_cpu else own // 16)
+        size = next((size for size in sizes if len(sequences) > size // 2 > 0), 1)
+        sequences += [[]] * (-len(sequences) % size)
+        for start in range(0, len(sequences), size):
+            yield _Layout(sequences[start : start + size], length, slots, size > own)
 
 
 def run(
-    encoder: Encoder, reading: Reading, examples: Sequence[Example], *, share: float = 0.125
+    encoder: Encoder, apply_fn: ApplyFn, examples: Sequence[Example], *, share: float = 0.125
 ) -> list[np.ndarray]:
-    """Returns `reading` at each example's targets. `share` is about how many tokens are targets.
+    """Returns `apply_fn` at each example's targets. About `share` of the tokens are targets.
 
     Examples that are enough to fill them go to all of this process's devices.
     """
     graphdef, state = nnx.split(encoder)
-    mesh = Mesh(jax.local_devices(), ("rows",))
-    replicated = functools.cache(
-        lambda: jax.device_put(state, NamedSharding(mesh, PartitionSpec()))
-    )
+    mesh = Mesh(jax.local_devices(), ("batch",))
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    replicated = functools.cache(lambda: jax.device_put(state, everywhere))
     results: list[np.ndarray] = [np.empty(0)] * len(examples)
     in_flight: deque[tuple[list[list[int]], Array]] = deque()
 
     def collect() -> None:
-        rows, outputs = in_flight.popleft()
-        for members, values in zip(rows, np.asarray(outputs), strict=True):
+        sequences, outputs = in_flight.popleft()
+        for members, values in zip(sequences, np.asarray(outputs), strict=True):
             bounds = itertools.accumulate((len(examples[i].targets) for i in members), initial=0)
             for index, (start, end) in zip(members, itertools.pairwise(bounds), strict=True):
                 results[index] = values[start:end].copy()
 
-    for rows, length, slots, shared in _batches(encoder, examples, share):
-        members = [[examples[index] for index in row] for row in rows]
+    for sequences, length, slots, shared in _batches(encoder, examples, share):
+        members = [[examples[index] for index in packed] for packed in sequences]
         batch = collate(members, length, slots, pad_id=encoder.config.padding_id)
-        read = _reader(reading, mesh if shared else None)
-        in_flight.append((rows, read(graphdef, replicated() if shared else state, batch)))
+        apply = _compiled(apply_fn, mesh if shared else None)
+        in_flight.append((sequences, apply(graphdef, replicated() if shared else state, batch)))
         if len(in_flight) > 2:  # The host packs while the device works.
             collect()
     while in_flight:

@@ -1,4 +1,4 @@
-"""Gives an encoder rows for a tokenizer's new words."""
+"""Gives an encoder embeddings for a tokenizer's new words."""
 
 from collections.abc import Mapping, Sequence
 
@@ -28,61 +28,55 @@ def with_new_embeddings(
     neighbours: Mapping[int, Sequence[str]],
     start: NewRows,
 ) -> Encoder:
-    """Grows every array that has a row for each token. `tokenizer` is the one without `words`.
+    """Grows every array that has an entry for each token. `tokenizer` is the one without `words`.
 
-    A new row is the mean of its `neighbours`' rows if it has any, and otherwise of its pieces'.
-    Under "shift", pieces of a spaced word also get the whole-word shift. Spare rows are used first.
+    A new embedding is the mean of its `neighbours`' if it has any, and otherwise of its subwords'.
+    Under "shift", a spaced word's also gets the whole-word shift. Unused ids are taken first.
     """
     check_choice("start", start, NewRows)
     if not words:
         return encoder
-    pieces = dict(zip(words, tokenizer.encode(list(words.values())), strict=True))
+    subwords = dict(zip(words, tokenizer.encode(list(words.values())), strict=True))
     for index, names in neighbours.items():
         encoded = tokenizer.encode([in_running_text(tokenizer, name) for name in names])
-        pieces[index] = [i for ids in encoded for i in ids if i != tokenizer.unk_id]
-        if not pieces[index]:
-            raise InputError(
-                f"The model knows none of the neighbours of {words[index]!r}: {names}."
-            )
-    shifted = {
-        index: ids
-        for index, ids in pieces.items()
-        if start == "shift"
-        and len(ids) > 1
-        and index not in neighbours
-        and not is_unspaced(words[index])
-    }
-    splits = forced_splits(tokenizer) if shifted else {}
+        subwords[index] = [i for ids in encoded for i in ids if i != tokenizer.unk_id]
+        if not subwords[index]:
+            word = words[index]
+            raise InputError(f"The model knows none of the neighbours of {word!r}: {names}.")
+    split_words = [i for i, ids in subwords.items() if len(ids) > 1 and i not in neighbours]
+    shifted = {i: subwords[i] for i in split_words if not is_unspaced(words[i])}
+    splits = forced_splits(tokenizer) if shifted and start == "shift" else {}
 
-    rows, grown = max(encoder.config.vocab_size, max(words) + 1), {}
+    size = max(encoder.config.vocab_size, max(words) + 1)
+    grown = {}
     for path, old in surgery.vocabulary_weights(encoder).items():
-        table = old.reshape(len(old), -1)  # The head's bias is a table of one column.
-        larger = tables.resize(table, rows, sources=pieces)
+        table = old.reshape(len(old), -1)  # The head's bias is an embedding of one feature.
+        larger = tables.resize(table, size, sources=subwords)
         if splits:
-            larger = tables.resize(
-                larger, rows, sources=shifted, shift=tables.whole_word_shift(table, splits)
-            )
-        grown[path] = larger.reshape(rows, *old.shape[1:])
-    return surgery.rebuilt(encoder, grown, vocab_size=rows)
+            shift = tables.whole_word_shift(table, splits)
+            larger = tables.resize(larger, size, sources=shifted, shift=shift)
+        grown[path] = larger.reshape(size, *old.shape[1:])
+    return surgery.rebuilt(encoder, grown, vocab_size=size)
 
 
 def with_matched_bias(
     encoder: Encoder, examples: Sequence[Example], new: slice, shares: np.ndarray
 ) -> Encoder:
-    """Moves the head's bias until, over the examples' targets, the `new` tokens get these `shares`.
+    """Moves the head's bias until the `new` tokens get these `shares` of the masked positions.
 
-    A new word is common in its domain, yet starts out as unlikely as a rare one. At the rates that
-    suit trained weights, its bias would take thousands of steps to make that up.
+    A new word is common in its domain, yet starts out as unlikely as a rare one. At the learning
+    rates that suit pretrained weights, its bias would take thousands of steps to make that up.
     """
 
-    def reading(encoder: Encoder, batch: Batch) -> Array:
+    def apply_fn(encoder: Encoder, batch: Batch) -> Array:
         logits = engine.logits(encoder, batch)
         others = jax.nn.logsumexp(logits.at[..., new].set(-jnp.inf), -1, keepdims=True)
         return logits[..., new] - others
 
-    odds = np.exp(np.concatenate(engine.run(encoder, reading, examples, share=0.25)), dtype=float)
+    outputs = engine.run(encoder, apply_fn, examples, share=0.25)
+    ratios = np.exp(np.concatenate(outputs), dtype=float)
     gains = np.ones(len(shares))
     for _ in range(_MATCHING_ROUNDS):  # Iterative scaling.
-        gains = shares / (odds / (1 + odds @ gains)[:, None]).mean(0)
+        gains = shares / (ratios / (1 + ratios @ gains)[:, None]).mean(0)
     bias = surgery.weights(encoder)["head/bias"]
     return surgery.rebuilt(encoder, {"head/bias": bias.at[new].add(np.log(gains, dtype="f4"))})

@@ -1,7 +1,7 @@
 """`load`, and the `Model` that it returns."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from flax_embed._base.errors import InputError, check_choice
 from flax_embed._base.hardware import fastest_precision
 from flax_embed._base.options import Lengthening, LongText, NewRows, Pooling, Precision
+from flax_embed._base.outputs import OUTPUTS, Outputs
 from flax_embed._base.storage import PathLike
 from flax_embed.data.examples import text_example
 from flax_embed.encoder.config import EncoderConfig
@@ -18,10 +19,11 @@ from flax_embed.encoder.surgery import with_length
 from flax_embed.hub.carried import Carried
 from flax_embed.hub.inputs import InputRules
 from flax_embed.hub.model_folder import Stored, read_folder, write_folder
-from flax_embed.hub.sentence import CrossEncoderRules, SentenceRules
+from flax_embed.hub.sentence import CrossEncoderRules, Rules, SentenceRules
 from flax_embed.inference import engine, predictions
 from flax_embed.inference.growing import with_new_embeddings
 from flax_embed.inference.texts import Reader
+from flax_embed.ops.functions import unit_length_numpy
 from flax_embed.text.columns import Columns
 from flax_embed.text.labelled import Text
 from flax_embed.text.tokenizers.extending import add_words, term_forms
@@ -47,12 +49,16 @@ class Model:
       tokenizer: Its tokenizer.
       sentence: A sentence-transformers folder's own rules, which `encode` follows.
       pooler: Tensors of BERT's pooler that no head uses.
-      precision: Of the matrix products. None means float32, except in `encode`, which is bulk work
-        and takes what is fastest on the device.
+      precision: Of the matrix multiplications. None means float32, except in `encode`, which is
+        bulk work and takes what is fastest on the device.
       window: A limit on the tokens read at once, below the encoder's own.
       inputs: How a fine-tuned model's training data was read, which `predict` follows.
       cross_encoder: A cross-encoder's own rules, which `predict` follows.
       carried: What its folder held that we do not compute with, which `save` writes again.
+
+    Example::
+
+      Model(trainer.whole_model(), tokenizer).save("my-model")
     """
 
     encoder: Encoder
@@ -90,7 +96,20 @@ class Model:
         return f"Model({config.family}, {config.num_layers} × {config.features}, {config.task})"
 
     def save(self, folder: PathLike) -> None:
-        """Writes a Hugging Face model folder."""
+        """Writes a Hugging Face model folder.
+
+        Args:
+          folder: A new or empty folder, or another model's, which is replaced atomically.
+
+        Raises:
+          InputError: If the folder holds other files, the tokenizer does not fit the encoder, or
+            the encoder is no longer the one that its configuration describes.
+
+        Example::
+
+          model.save("my-model")
+          transformers.AutoModelForMaskedLM.from_pretrained("my-model")
+        """
         write_folder(Path(folder), self.stored())
 
     def stored(self) -> Stored:
@@ -105,23 +124,52 @@ class Model:
 
     def for_task(self, *tasks: str) -> Encoder:
         """Returns the encoder in this model's precision, if its head is for one of `tasks`."""
-        if tasks and self.config.task not in tasks:
-            has = "no head" if self.config.task == "none" else f"a {self.config.task} head"
-            command = "train --from" if "masked_lm" in tasks else "finetune"
-            raise InputError(
-                f"This needs a {' or '.join(tasks)} head, and the model has {has}. "
-                f"`flax-embed {command}` trains one."
-            )
+        wanted = [outputs for name, outputs in OUTPUTS.items() if name in tasks]
+        return self._encoder_with_head(wanted.__contains__) if tasks else self._in_precision()
+
+    def masked_lm_encoder(self) -> Encoder:
+        """Returns the encoder in this model's precision, or raises if it is no masked LM."""
+        return self._encoder_with_head(lambda outputs: outputs.over_vocabulary)
+
+    def finetuned_encoder(self) -> Encoder:
+        """Returns the encoder in this model's precision, or raises if it has no label head."""
+        return self._encoder_with_head(lambda outputs: not outputs.over_vocabulary)
+
+    def _encoder_with_head(self, suits: Callable[[Outputs], bool]) -> Encoder:
+        own = self.config.outputs
+        if own is not None and suits(own):
+            return self._in_precision()
+        needed = " or ".join(name for name, outputs in OUTPUTS.items() if suits(outputs))
+        has = "no head" if own is None else f"a {self.config.task} head"
+        command = "train --from" if suits(OUTPUTS["masked_lm"]) else "finetune"
+        raise InputError(
+            f"This needs a {needed} head, and the model has {has}. "
+            f"`flax-embed {command}` trains one."
+        )
+
+    def _in_precision(self) -> Encoder:
         return self.encoder.in_precision(self.precision or "float32")
 
     def add_tokens(
         self, terms: Iterable[str] | Mapping[str, Sequence[str]], *, start: NewRows = "shift"
     ) -> list[int]:
-        """Makes each term one token, in the tokenizer, table, head and configuration alike.
+        """Makes each term one token, in the tokenizer, embeddings, head and configuration alike.
 
-        A row starts as the mean of the term's old pieces, plus the whole-word shift unless `start`
-        is "mean". Where `terms` maps a term to neighbour words, it starts as their mean. Returns
-        the new ids: none for a known word, and in byte-level BPE two, with and without its space.
+        Args:
+          terms: Words or phrases, each of whose embeddings starts as the mean of its old subwords'.
+            Or a mapping from each to neighbour words, whose mean it then takes.
+          start: "shift" adds the whole-word shift to a mean of subwords, and "mean" does not.
+
+        Returns:
+          The new ids: none for a known word, and in byte-level BPE two, with and without its space.
+
+        Raises:
+          InputError: If `terms` is one string, or the model knows none of a term's neighbours.
+
+        Example::
+
+          model.add_tokens(["myocardial"])
+          model.add_tokens({"covid": ["virus", "influenza"]})
         """
         if isinstance(terms, str):
             raise InputError("`terms` is one string. Pass a list of terms.")
@@ -131,13 +179,13 @@ class Model:
 
     def add_exact_tokens(
         self,
-        spellings: Iterable[str],
+        forms: Iterable[str],
         neighbours: Mapping[str, Sequence[str]] | None = None,
         *,
         start: NewRows = "shift",
     ) -> list[int]:
-        """Like `add_tokens`, but adds just these spellings, a leading space being part of one."""
-        tokenizer, words = add_words(self.tokenizer, spellings)
+        """Like `add_tokens`, but adds just these forms, a leading space being part of one."""
+        tokenizer, words = add_words(self.tokenizer, forms)
         named = {form: names for form, names in (neighbours or {}).items() if names}
         reached = zip(tokenizer.encode(list(named)), named.values(), strict=True)
         by_id = {ids[0]: names for ids, names in reached if ids[0] in words}
@@ -146,14 +194,40 @@ class Model:
         return sorted(words)
 
     def ids(self, text: str, pair: str | None = None) -> list[int]:
-        """Returns the ids that the encoder reads for a text or a pair, special tokens included."""
-        return self.tokenizer.wrap(
-            *self.tokenizer.encode([text] if pair is None else [text, pair])
-        )[0]
+        """Tokenizes a text or a pair, however long.
+
+        Args:
+          text: The text.
+          pair: A second text.
+
+        Returns:
+          The ids that the encoder reads, special tokens included.
+
+        Example::
+
+          load("google-bert/bert-base-uncased").ids("hello")  # [101, 7592, 102]
+        """
+        parts = self.tokenizer.encode([text] if pair is None else [text, pair])
+        return self.tokenizer.wrap(*parts)[0]
 
     def logits(self, text: str, pair: str | None = None) -> np.ndarray:
-        """Returns the head's output for each of `ids(text, pair)`; a classifier's is the first."""
-        encoder = self.for_task("masked_lm", "classification", "regression", "tagging")
+        """Runs the encoder and its head on one text or pair.
+
+        Args:
+          text: The text.
+          pair: A second text.
+
+        Returns:
+          The head's output for each of `ids(text, pair)`. A classifier's logits are the first.
+
+        Raises:
+          InputError: If the model has no head, or the text is longer than it reads at once.
+
+        Example::
+
+          model.logits("A cat purrs.").shape  # (tokens, vocab_size)
+        """
+        encoder = self._encoder_with_head(lambda _: True)
         parts = self.tokenizer.encode([text] if pair is None else [text, pair])
         example = text_example(self.tokenizer, parts[0], None if pair is None else parts[1])
         if len(example.ids) > (longest := self.window or self.config.max_length):
@@ -169,10 +243,24 @@ class Model:
         normalize: bool | None = None,
         long: LongText | None = None,
     ) -> np.ndarray:
-        """Returns a float32 vector for each text, in order.
+        """Computes sentence embeddings. A sentence-transformers folder brings its own defaults.
 
-        By default it is the mean over the text's tokens, not normalised. A sentence-transformers
-        folder brings its own defaults, and its own truncation.
+        Args:
+          texts: Strings, or pairs of strings.
+          pooling: "mean" over the text's tokens, the default, or "cls".
+          normalize: Whether to scale each embedding to unit length; by default not.
+          long: "windows" or "truncate", for a text past `max_length`.
+
+        Returns:
+          A float32 array of shape `(texts, vector_features)`, in the order of `texts`.
+
+        Raises:
+          InputError: If `texts` is one string or holds something else, or an option is unknown.
+
+        Example::
+
+          cat, kitten = model.encode(["A cat purrs.", "A kitten mews."], normalize=True)
+          cosine = cat @ kitten
         """
         reader = self.sentence_reader(long)
         chunks = list(self.encode_chunks(texts, reader, pooling=pooling, normalize=normalize))
@@ -185,7 +273,7 @@ class Model:
         length = self.window or self.sentence.max_length
         return Reader(self._tokenizer_for(self.sentence), length, long or "truncate")
 
-    def _tokenizer_for(self, rules: SentenceRules | CrossEncoderRules | None) -> Tokenizer:
+    def _tokenizer_for(self, rules: Rules | None) -> Tokenizer:
         return self.tokenizer.lowercased if rules and rules.lowercase else self.tokenizer
 
     def encode_chunks(
@@ -196,36 +284,48 @@ class Model:
         pooling: Pooling | None = None,
         normalize: bool | None = None,
     ) -> Iterator[np.ndarray]:
-        """Yields `encode`'s rows a few thousand at a time, in constant memory."""
+        """Yields `encode`'s vectors a few thousand at a time, in constant memory."""
         rules = self.sentence or SentenceRules("mean", False, self.max_length)
-        check_choice("pooling", pooling or rules.pooling, Pooling)
-        reading = (
-            engine.hidden_states if (pooling or rules.pooling) == "cls" else engine.document_means
-        )
+        pooling = pooling or rules.pooling
+        check_choice("pooling", pooling, Pooling)
+        apply_fn = engine.hidden_states if pooling == "cls" else engine.document_means
         encoder = self.encoder.in_precision(self.precision or fastest_precision())
-        for vectors in reader.per_text(encoder, reading, texts, rules.prompt):
+        for vectors in reader.per_text(encoder, apply_fn, texts, rules.prompt):
             # As in sentence-transformers, a folder normalises before it truncates; a caller, after.
             if normalize is None and rules.normalize:
-                vectors = _normalized(vectors)
+                vectors = unit_length_numpy(vectors)
             vectors = vectors[:, : self.vector_features]
-            yield _normalized(vectors) if normalize else vectors
+            yield unit_length_numpy(vectors) if normalize else vectors
         reader.report()
 
     def encode_tokens(
         self, texts: Iterable[str], *, long: LongText = "windows"
     ) -> list[TokenVectors]:
-        """Returns each text's last hidden states, without those of [CLS] and [SEP]."""
-        reader, encoder, results = (
-            Reader(self.tokenizer, self.max_length, long),
-            self.for_task(),
-            [],
-        )
+        """Computes each token's contextual embedding: its last hidden state.
+
+        Args:
+          texts: Strings.
+          long: "windows" or "truncate", for a text past `max_length`.
+
+        Returns:
+          For each text, its `vectors` and their `offsets` in the text, without [CLS] and [SEP].
+
+        Raises:
+          InputError: If `texts` is one string or holds anything but strings.
+
+        Example::
+
+          ((vectors, offsets),) = model.encode_tokens(["A cat purrs."])
+        """
+        reader = Reader(self.tokenizer, self.max_length, long)
+        encoder = self._in_precision()
+        results = []
         for _, tokenized in reader.tokenized_chunks(texts):
             everywhere = [(tokens.ids, np.arange(len(tokens.ids))) for tokens in tokenized]
             outputs = reader.per_token(encoder, engine.hidden_states, everywhere)
-            for tokens, rows in zip(tokenized, outputs, strict=True):
-                vectors = np.array(rows, np.float32).reshape(-1, self.config.features)
-                results.append(TokenVectors(vectors, tokens.offsets[: len(rows)]))
+            for tokens, states in zip(tokenized, outputs, strict=True):
+                vectors = np.array(states, np.float32).reshape(-1, self.config.features)
+                results.append(TokenVectors(vectors, tokens.offsets[: len(states)]))
         reader.report()
         return results
 
@@ -238,23 +338,49 @@ class Model:
         correction: float = 0.5,
         long: LongText = "windows",
     ) -> list[list[dict[str, Any]]]:
-        """Returns the `top` candidates for each `[MASK]`: `token`, `id` and `probability`.
+        """Suggests tokens for each `[MASK]`.
 
-        With each token's `counts`, `correction * log(count + 1)` is taken off its logit, which
-        gives rare words a chance against frequent ones.
+        Args:
+          text: A text with at least one `[MASK]`, whatever the model's own mask token is.
+          top: How many candidates to give for each.
+          counts: How often each token occurs, to give rare words a chance against frequent ones.
+          correction: With `counts`, `correction * log(count + 1)` is taken off each logit.
+          long: "windows" or "truncate", for a text past `max_length`.
+
+        Returns:
+          For each `[MASK]`, its candidates from the likeliest: `token`, `id` and `probability`.
+
+        Raises:
+          InputError: If the model is no masked LM, the text has no `[MASK]` or is cut before one,
+            or `counts` does not fit the vocabulary.
+
+        Example::
+
+          (candidates,) = model.fill("The capital of France is [MASK].", top=3)
         """
         penalty = 0.0 if counts is None else correction * np.log1p(counts)
         reader = Reader(self.tokenizer, self.max_length, long)
-        return predictions.fill(self.for_task("masked_lm"), reader, text, top, penalty)
+        return predictions.fill(self.masked_lm_encoder(), reader, text, top, penalty)
 
     def predict(
         self, texts: Iterable[Text], *, long: LongText | None = None
     ) -> list[dict[str, Any]]:
-        """Returns a fine-tuned model's prediction for each text or pair.
+        """Runs a fine-tuned model.
 
-        A classifier gives `label` and `probability`, and a regressor `value`. A tagger gives
-        `words` and `entities`, each with `start` and `end` offsets into the text. Long texts are
-        read as they were in training, unless `long` says otherwise.
+        Args:
+          texts: Strings, pairs of strings, or a data frame with the columns that it was trained on.
+          long: "windows" or "truncate"; by default long texts are read as they were in training.
+
+        Returns:
+          A dictionary for each text. A classifier gives `label` and `probability`, and a regressor
+          `value`. A tagger gives `words` and `entities`, each with `start` and `end` in the text.
+
+        Raises:
+          InputError: If the model is not fine-tuned, or was trained on pairs and gets single texts.
+
+        Example::
+
+          load("tuned").predict(["A fine film."])  # [{"label": ..., "probability": ...}]
         """
         reader = self.reader(long)
         results = list(self.predictions(texts, reader))
@@ -269,23 +395,19 @@ class Model:
 
     def predictions(self, texts: Iterable[Text], reader: Reader) -> Iterator[dict[str, Any]]:
         """Yields `predict`'s results one by one."""
-        if self.config.task == "tagging":
-            return predictions.tag(self.for_task(), reader, texts)
-        return predictions.label(self.config, self.outputs(texts, reader))
+        if self.config.has_pooled_head:
+            return predictions.label(self.config, self.outputs(texts, reader))
+        return predictions.tag(self.finetuned_encoder(), reader, texts)
 
     def outputs(self, texts: Iterable[Text], reader: Reader) -> Iterator[np.ndarray]:
         """Yields a classifier's logits or a regressor's values, a few thousand texts at a time.
 
         A cross-encoder's prompt and activation are applied.
         """
-        encoder = self.for_task("classification", "regression", "tagging")
+        encoder = self.finetuned_encoder()
         rules = self.cross_encoder or CrossEncoderRules()
         logits = reader.per_text(encoder, engine.logits, texts, rules.prompt)
         return map(rules.activate, logits)
-
-
-def _normalized(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
 
 
 def load(
@@ -296,7 +418,7 @@ def load(
     extend: Lengthening | None = None,
     revision: str | None = None,
 ) -> Model:
-    """Opens a model folder, or a model on Hugging Face by its name.
+    """Opens a model folder, or a pretrained model on Hugging Face by its name.
 
     Args:
       source: The folder or name.
@@ -304,6 +426,17 @@ def load(
       max_length: The most tokens to read at once. Past the model's own length it needs `extend`.
       extend: How to stretch the positions. Untrained, every way does worse than windows.
       revision: A branch, tag or commit of a model on Hugging Face.
+
+    Returns:
+      The model, with its tokenizer.
+
+    Raises:
+      InputError: If it cannot be found, is damaged, or has a setting that we do not follow; or if
+        `max_length` and `extend` do not suit it.
+
+    Example::
+
+      model = load("google-bert/bert-base-uncased", precision="bfloat16")
     """
     if precision is not None:
         check_choice("precision", precision, Precision)

@@ -12,14 +12,7 @@ from flax_embed._base.errors import InputError, check_choice
 from flax_embed._base.files import well_formed
 from flax_embed._base.options import LongText
 from flax_embed._base.streams import chunked, prefetched
-from flax_embed.data.examples import (
-    Example,
-    Window,
-    cut_pair,
-    text_example,
-    token_examples,
-    windows,
-)
+from flax_embed.data import examples
 from flax_embed.encoder.encoder import Encoder
 from flax_embed.inference import engine
 from flax_embed.text.columns import Columns
@@ -38,7 +31,7 @@ _WHOLE_CHARACTERS = 1 << 17
 
 
 class Tokens(NamedTuple):
-    """A text's ids, their character spans, and the places of the first piece of each word."""
+    """A text's ids, their character spans, and the index of the first subword of each word."""
 
     ids: np.ndarray
     offsets: np.ndarray
@@ -55,8 +48,8 @@ class Tokens(NamedTuple):
 
     def tagged_words(self, text: str) -> tuple[np.ndarray, list[Span]]:
         """Returns the first token and the span of each part of the text that gets a tag."""
-        places, spans = tagged_words(text, self.offsets.tolist(), set(self.word_starts.tolist()))
-        return np.array(places, int), spans
+        indices, spans = tagged_words(text, self.offsets.tolist(), set(self.word_starts.tolist()))
+        return np.array(indices, int), spans
 
 
 def _size(text: Text) -> int:
@@ -81,9 +74,9 @@ class Reader:
     def __post_init__(self) -> None:
         check_choice("long", self.long, LongText)
 
-    def cover(self, tokens: int) -> list[Window]:
+    def cover(self, tokens: int) -> list[examples.Window]:
         """Returns the windows over a text of so many tokens."""
-        covering = windows(tokens, self.max_length, truncate=self.long == "truncate")
+        covering = examples.windows(tokens, self.max_length, truncate=self.long == "truncate")
         self.texts_cut += covering[-1].end < tokens
         self.tokens += covering[-1].end + 2
         return covering
@@ -137,7 +130,7 @@ class Reader:
             else:
                 yield np.concatenate([part.ids for _, _, part in self._in_passages(text, cut=cut)])
 
-    def whole_texts(self, texts: Sequence[Text]) -> list[list[tuple[Example, int]]]:
+    def whole_texts(self, texts: Sequence[Text]) -> list[list[tuple[examples.Example, int]]]:
         """Returns each text's windows with their weights. A pair is cut, longest first."""
         encoded = self._ids(texts)
         room = self.max_length - len(self.tokenizer.wrap([], [])[0])
@@ -145,20 +138,23 @@ class Reader:
         for text in texts:
             ids = next(encoded)
             if isinstance(text, str):
-                pieces = [(ids[w.start : w.end], w.last - w.first) for w in self.cover(len(ids))]
-                results.append([(text_example(self.tokenizer, p), max(n, 1)) for p, n in pieces])
+                results.append([self._window(ids, window) for window in self.cover(len(ids))])
                 continue
             if room < 2:
                 raise InputError(f"`max_length={self.max_length}` leaves no room for a pair.")
             pair = next(encoded)
-            first, second = cut_pair(len(ids), len(pair), room)
+            first, second = examples.cut_pair(len(ids), len(pair), room)
             self.texts_cut += first + second < len(ids) + len(pair)
-            results.append([(text_example(self.tokenizer, ids[:first], pair[:second]), 1)])
+            results.append([(examples.text_example(self.tokenizer, ids[:first], pair[:second]), 1)])
             self.tokens += len(results[-1][0][0].ids)
         return results
 
+    def _window(self, ids: Any, window: examples.Window) -> tuple[examples.Example, int]:
+        example = examples.text_example(self.tokenizer, ids[window.start : window.end])
+        return example, max(window.last - window.first, 1)
+
     def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
-        """Returns each text's tokens with their places."""
+        """Returns each text's tokens with their spans."""
         singles = [text for text in texts if isinstance(text, str)]
         if len(singles) < len(texts):
             raise InputError("Results for each token need single texts, not pairs.")
@@ -178,16 +174,11 @@ class Reader:
 
     def tokenized_chunks(self, texts: Iterable[Text]) -> Iterator[tuple[list[Text], list[Tokens]]]:
         """Yields chunks of texts with their tokens. A thread tokenizes the next one meanwhile."""
-        return prefetched(
-            lambda chunk: (chunk, self.tokenize(chunk)), self.in_chunks(texts), ahead=1
-        )
+        chunks = self.in_chunks(texts)
+        return prefetched(lambda chunk: (chunk, self.tokenize(chunk)), chunks, ahead=1)
 
     def per_text(
-        self,
-        encoder: Encoder,
-        reading: engine.Reading,
-        texts: Iterable[Text],
-        prompt: str = "",
+        self, encoder: Encoder, apply_fn: engine.ApplyFn, texts: Iterable[Text], prompt: str = ""
     ) -> Iterator[np.ndarray]:
         """Yields, a chunk at a time, one output for each text: the weighted mean over its windows.
 
@@ -195,14 +186,13 @@ class Reader:
         text, or before a pair's first.
         """
 
-        def split(chunk: list[Text]) -> list[list[tuple[Example, int]]]:
-            return self.whole_texts(
-                [prompt + t if isinstance(t, str) else (prompt + t[0], t[1]) for t in chunk]
-            )
+        def split(chunk: list[Text]) -> list[list[tuple[examples.Example, int]]]:
+            prompted = [prompt + t if isinstance(t, str) else (prompt + t[0], t[1]) for t in chunk]
+            return self.whole_texts(prompted)
 
         for groups in prefetched(split, self.in_chunks(texts), ahead=1):
-            examples, sizes = zip(*itertools.chain.from_iterable(groups), strict=True)
-            outputs = np.concatenate(engine.run(encoder, reading, examples))
+            flat, sizes = zip(*itertools.chain.from_iterable(groups), strict=True)
+            outputs = np.concatenate(engine.run(encoder, apply_fn, flat))
             starts = np.cumsum([0, *map(len, groups[:-1])])
             weights = np.array(sizes, np.float32)[:, None]
             yield np.add.reduceat(outputs * weights, starts) / np.add.reduceat(weights, starts)
@@ -210,15 +200,16 @@ class Reader:
     def per_token(
         self,
         encoder: Encoder,
-        reading: engine.Reading,
+        apply_fn: engine.ApplyFn,
         texts: Sequence[tuple[Sequence[int] | np.ndarray, np.ndarray]],
         *,
         share: float = 1.0,
     ) -> list[list[np.ndarray]]:
-        """Takes each text's ids and places, and returns an output for each uncut place."""
+        """Takes each text's ids and indices, and returns an output for each uncut index."""
         groups = [
-            token_examples(self.tokenizer, ids, self.cover(len(ids)), at) for ids, at in texts
+            examples.token_examples(self.tokenizer, ids, self.cover(len(ids)), at)
+            for ids, at in texts
         ]
-        examples = list(itertools.chain.from_iterable(groups))
-        outputs = iter(engine.run(encoder, reading, examples, share=share))
-        return [[row for _ in group for row in next(outputs)] for group in groups]
+        flat = list(itertools.chain.from_iterable(groups))
+        outputs = iter(engine.run(encoder, apply_fn, flat, share=share))
+        return [[output for _ in group for output in next(outputs)] for group in groups]

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from flax_embed._base.arrays import AnyArray
 from flax_embed._base.errors import InputError
 
 
@@ -27,56 +28,91 @@ def check_ids(ids: ArrayLike, rows: int, *, name: str = "ids") -> None:
 
 
 def lookup(
-    table: Float[Array, "rows features"], ids: Int[ArrayLike, "*batch"], *, name: str = "ids"
-) -> Float[Array, "*batch features"]:
-    """Returns the rows of `table`. An id out of range is an error, or a row of NaN under `jit`.
+    table: Float[AnyArray, "entries ..."], ids: Int[ArrayLike, "*batch"], *, name: str = "ids"
+) -> Float[Array, "..."]:
+    """Gathers embeddings, on any sharding, without clamping or wrapping a bad id.
 
-    >>> jax.jit(lookup)(jnp.array([[1.0], [2.0]]), jnp.array([1, -1, 2])).tolist()
-    [[2.0], [nan], [nan]]
+    Args:
+      table: An embedding table.
+      ids: Which embeddings to take.
+      name: What errors call `ids`.
+
+    Returns:
+      `table[ids]`. Under `jit`, an id that is out of range gives NaN.
+
+    Raises:
+      InputError: If an id is out of range and its value is known.
+      TypeError: If `ids` are not integers.
+
+    Example:
+      >>> jax.jit(lookup)(jnp.array([[1.0], [2.0]]), jnp.array([1, -1, 2])).tolist()
+      [[2.0], [nan], [nan]]
     """
     check_ids(ids, len(table), name=name)
-    ids, mesh = jnp.asarray(ids), jax.typeof(table).sharding.mesh
-    # On a mesh with explicit axes a gather must be told its layout: rows go where their ids are.
-    layout = PartitionSpec(*jax.typeof(ids).sharding.spec)
-    return (
-        jnp.asarray(table)
-        .at[ids]
-        .get(
-            mode="fill",
-            fill_value=math.nan,
-            wrap_negative_indices=False,
-            out_sharding=NamedSharding(mesh, layout) if mesh.explicit_axes else None,
-        )
+    ids = jnp.asarray(ids)
+    mesh = jax.typeof(table).sharding.mesh
+    # On a mesh with explicit axes a gather must be told its sharding, which is that of the ids.
+    spec = PartitionSpec(*jax.typeof(ids).sharding.spec)
+    sharding = NamedSharding(mesh, spec) if mesh.explicit_axes else None
+    found = jnp.asarray(table).at[ids]
+    return found.get(
+        mode="fill", fill_value=math.nan, wrap_negative_indices=False, out_sharding=sharding
     )
 
 
 def layer_norm(
-    x: Float[Array, "*batch features"],
-    scale: Float[Array, " features"] | None = None,
-    bias: Float[Array, " features"] | None = None,
+    x: Float[AnyArray, "*batch features"],
+    scale: Float[AnyArray, " features"] | None = None,
+    bias: Float[AnyArray, " features"] | None = None,
     *,
     epsilon: float,
 ) -> Float[Array, "*batch features"]:
-    """Normalises in float32. The variance is taken about the mean, so it cannot cancel to zero.
+    """Normalises the last axis. The variance is taken about the mean, so it cannot cancel to zero.
 
-    >>> layer_norm(jnp.array([9999.0, 10001.0]), epsilon=1e-12).tolist()
-    [-1.0, 1.0]
+    Args:
+      x: The vectors, in any floating-point dtype.
+      scale: Multiplies each feature afterwards.
+      bias: Is then added.
+      epsilon: Added to the variance.
+
+    Returns:
+      `(x - mean) / sqrt(variance + epsilon) * scale + bias`, in float32.
+
+    Example:
+      >>> layer_norm(jnp.array([9999.0, 10001.0]), epsilon=1e-12).tolist()
+      [-1.0, 1.0]
     """
     y = x.astype(jnp.float32)
     y -= y.mean(-1, keepdims=True)
     y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + epsilon)
+    return scale_and_shift(y, scale, bias)
+
+
+def scale_and_shift(x: Array, scale: AnyArray | None, shift: AnyArray | None) -> Array:
+    """Returns `x * scale + shift` in float32. None stands for 1 or 0."""
+    y = x.astype(jnp.float32)
     if scale is not None:
         y *= jnp.broadcast_to(scale.astype(jnp.float32), y.shape)
-    if bias is not None:
-        y += jnp.broadcast_to(bias.astype(jnp.float32), y.shape)
-    return y
+    return y if shift is None else y + jnp.broadcast_to(shift.astype(jnp.float32), y.shape)
 
 
-def dropout(x: Float[Array, "*shape"], rate: float, key: PRNGKeyArray) -> Float[Array, "*shape"]:
-    """Zeroes each entry with probability `rate` and rescales the rest.
+def dropout(x: Float[AnyArray, "*shape"], rate: float, key: PRNGKeyArray) -> Float[Array, "*shape"]:
+    """Applies dropout.
 
     The mask hashes each entry's index with the key, which is many times cheaper on a CPU than
     drawing from Threefry, and the same however `x` is sharded.
+
+    Args:
+      x: Any array.
+      rate: The probability of dropping an entry, below 1.
+      key: Decides the mask.
+
+    Returns:
+      `x` with the dropped entries zero, and the others divided by `1 - rate`.
+
+    Example:
+      >>> set(dropout(jnp.ones(100), 0.5, jax.random.key(0)).tolist())
+      {0.0, 2.0}
     """
     bits = lax.iota(jnp.uint32, x.size).reshape(x.shape)
     for word in jax.random.bits(key, (2,), jnp.uint32):
@@ -86,18 +122,46 @@ def dropout(x: Float[Array, "*shape"], rate: float, key: PRNGKeyArray) -> Float[
     return jnp.where(bits >= jnp.uint32(rate * 2**32), x * (1 / (1 - rate)), 0)
 
 
-def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """The exact GELU that checkpoints were trained with; Flax defaults to the tanh form.
+def gelu(x: Float[AnyArray, "*shape"]) -> Float[Array, "*shape"]:
+    """Applies the exact GELU that checkpoints were trained with; Flax defaults to the tanh form.
 
-    >>> round(float(gelu(jnp.array(1.0))), 6)
-    0.841345
+    Args:
+      x: Any array.
+
+    Returns:
+      `x Φ(x)`, computed in float32 and rounded to the dtype of `x`.
+
+    Example:
+      >>> round(float(gelu(jnp.array(1.0))), 6)
+      0.841345
     """
     wide = x.astype(jnp.float32)
     return (0.5 * wide * (1 + lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
 
 
-def unit_length(x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:
-    """Scales each vector to length 1. A zero vector stays zero, with a finite gradient."""
+def unit_length(x: Float[AnyArray, "*batch features"]) -> Float[Array, "*batch features"]:
+    """Scales each vector to a Euclidean norm of 1.
+
+    Args:
+      x: Vectors along the last axis.
+
+    Returns:
+      The unit vectors. A zero vector stays zero, with a finite gradient.
+
+    Example:
+      >>> unit_length(jnp.array([[0.0, 4.0], [0.0, 0.0]])).tolist()
+      [[0.0, 1.0], [0.0, 0.0]]
+    """
     wide = x.astype(jnp.float32)
     square = jnp.square(wide).sum(-1, keepdims=True)
     return (wide * lax.rsqrt(jnp.where(square > 0, square, 1))).astype(x.dtype)
+
+
+def unit_length_numpy(x: Float[np.ndarray, "*batch features"]) -> np.ndarray:
+    """`unit_length` on the host, with nothing to compile and no copy of `x` but the result.
+
+    >>> unit_length_numpy(np.array([[3.0, 4.0], [0.0, 0.0]])).tolist()
+    [[0.6, 0.8], [0.0, 0.0]]
+    """
+    norms = np.sqrt(np.einsum("...f,...f->...", x, x))[..., None]
+    return x / np.where(norms == 0, 1, norms)

@@ -15,10 +15,9 @@ class LayerNorm(nnx.LayerNorm):
     def __call__(self, x: Float[Array, "*batch features"]) -> Float[Array, "*batch features"]:  # type: ignore[override]
         return ops.layer_norm(x, *self.weights(), epsilon=self.epsilon)
 
-    def weights(self) -> tuple[Any, Any]:
+    def weights(self) -> tuple[Any, ...]:
         """Returns the scale and the shift, each None if there is none."""
-        scale, shift = (None if p is None else p[...] for p in (self.scale, self.bias))
-        return scale, shift
+        return tuple(None if p is None else p[...] for p in (self.scale, self.bias))
 
 
 class Dropout(nnx.Dropout):

@@ -1,4 +1,4 @@
-"""A mixed-precision matrix product that stays on each platform's fast kernels in both passes.
+"""Mixed-precision matrix multiplication that stays on each platform's fast kernels in both passes.
 
 Autodiff would multiply a float32 gradient by a bfloat16 operand, which no platform does quickly.
 XLA's CPU backend also wants a float32 result and an untransposed left operand. So the backward
@@ -6,26 +6,27 @@ pass is written out here.
 """
 
 from functools import partial
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from flax_embed._base.arrays import with_gradient
 from flax_embed._base.compute import Compute
 from flax_embed._base.sharding import split_mesh
 
 
 def matmul(
-    left: Float[Array, "*batch rows inner"],
+    left: Float[Array, "*rows inner"],
     right: Float[Array, "..."],
     compute: Compute,
     *,
     transpose_right: bool = False,
     wide: bool = False,
-) -> Float[Array, "*batch rows columns"]:
+) -> Float[Array, "*rows columns"]:
     """Returns `left @ right` (or `left @ right.mT`), with the operands rounded to `compute.dtype`.
 
     `right` is one matrix, or has the batch axes of `left`. Sums are float32. The result is too if
@@ -36,10 +37,10 @@ def matmul(
     """
     flat = left.reshape(-1, left.shape[-1]) if right.ndim == 2 else left
     if not compute.narrow:
-        flat, right = flat.astype(jnp.float32), right.astype(jnp.float32)
+        flat, right = (x.astype(jnp.float32) for x in (flat, right))
     if compute.narrow or compute.on_cpu:
         result = jnp.dtype(jnp.float32) if wide else compute.activation_dtype
-        product = _product(flat, right, compute, transpose_right, (flat.dtype, right.dtype, result))
+        product = _matmul(flat, right, compute, transpose_right, (flat.dtype, right.dtype, result))
     else:
         product = dot(flat, right, compute, transpose_right)
     return product.reshape(*left.shape[:-1], -1)
@@ -70,7 +71,8 @@ def transposed_dot(
     """Returns `left.mT @ right`; on a CPU, by whichever route transposes fewer numbers."""
     if not compute.on_cpu:
         return _contract(left, right, (left.ndim - 2, right.ndim - 2), compute, result)
-    (inner, rows), columns = left.shape[-2:], right.shape[-1]
+    inner, rows = left.shape[-2:]
+    columns = right.shape[-1]
     if inner * rows <= (inner + rows) * columns:
         return dot(_row_major(left.mT, compute), right, compute, result=result)
     flipped = dot(_row_major(right.mT, compute), left, compute, result=result)
@@ -102,26 +104,15 @@ def _forward(
 
 
 def _backward(
-    compute: Compute,
-    transpose_right: bool,
-    dtypes: _Dtypes,
-    operands: tuple[Array, Array],
-    gradient: Array,
+    compute: Compute, transpose_right: bool, dtypes: _Dtypes, operands: Any, gradient: Array
 ) -> tuple[Array, Array]:
     left, right = operands
     gradient = _row_major(gradient.astype(compute.dtype), compute)
-    pair = (gradient, left) if transpose_right else (left, gradient)
+    first, second = (gradient, left) if transpose_right else (left, gradient)
     return (
         dot(gradient, right, compute, not transpose_right, dtypes[0]),
-        transposed_dot(*pair, compute, dtypes[1]),
+        transposed_dot(first, second, compute, dtypes[1]),
     )
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
-def _product(
-    left: Array, right: Array, compute: Compute, transpose_right: bool, dtypes: _Dtypes
-) -> Array:
-    return _forward(left, right, compute, transpose_right, dtypes)[0]
-
-
-_product.defvjp(_forward, _backward)
+_matmul = with_gradient(_forward, _backward, static=(2, 3, 4))

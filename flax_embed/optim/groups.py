@@ -1,13 +1,14 @@
-"""Parameter groups, each with its own rule, rate, weight decay and clipping."""
+"""Parameter groups, each with its own update rule, learning rate, weight decay and clipping."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PyTree
 
 from flax_embed._base.compute import Compute
@@ -25,7 +26,7 @@ _ADAM = optax.scale_by_adam(b1=0.9, b2=0.98, eps=1e-8)
 class Group:
     """Some parameters, and how they are updated.
 
-    Attributes:
+    Args:
       name: The group's key in the optimiser's state.
       match: Picks the parameters. None takes whatever earlier groups left, if anything.
       rate: A factor on the shared learning rate, or a schedule of such factors.
@@ -33,6 +34,10 @@ class Group:
       clip_norm: A limit on this group's own gradient norm, applied before the shared limit.
       rule: Turns gradients into a direction. `optax.identity()` gives SGD.
       frozen: The parameters never change, keep no state, and count towards no norm.
+
+    Example::
+
+      Group("tokens", "embedding$", rate=0.1, clip_norm=5)
     """
 
     name: str
@@ -51,8 +56,26 @@ class GroupedTransformation(optax.GradientTransformationExtraArgs):
     groups: Sequence[Group]
 
     def describe(self, params: PyTree) -> str:
-        """Returns a listing of which parameter is in which group."""
-        owners, leaves = _owners(self.groups, params), named_leaves(params)
+        """Lists which parameter is in which group.
+
+        Args:
+          params: The parameter tree.
+
+        Returns:
+          A line for each group, followed by one for each of its parameters.
+
+        Raises:
+          InputError: If a pattern matches nothing, or a parameter is in no group.
+
+        Example:
+          >>> tx = grouped([Group("all", weight_decay=0.1)], 1e-3)
+          >>> print(tx.describe({"bias": jnp.ones(3), "kernel": jnp.ones((2, 3))}))
+          all: 9 parameters, rate × 1, clip None
+            bias (3,)
+            kernel (2, 3), decay 0.1
+        """
+        owners = _owners(self.groups, params)
+        leaves = named_leaves(params)
         lines = []
         for group in self.groups:
             members = {path: leaves[path] for path in leaves if owners[path] == group.name}
@@ -80,7 +103,7 @@ def _owners(groups: Sequence[Group], params: PyTree) -> dict[str, str]:
 
 
 def _decays(path: str, leaf: Array) -> bool:
-    """Rank decides, whatever the spelling; the names catch biases that are stored by head."""
+    """Rank decides, whatever the name; the names catch biases that are stored by head."""
     return jnp.ndim(leaf) >= 2 and path.rpartition("/")[2] not in ("bias", "scale")
 
 
@@ -94,19 +117,16 @@ def _clip(groups: Sequence[Group], limit: float | None) -> optax.GradientTransfo
         del params
         owners = _owners(groups, gradients)
         leaves = named_leaves(gradients)
-        squares = {
-            group.name: squared_norm(
-                [leaves[path] for path in leaves if owners[path] == group.name]
-            )
-            for group in groups
-            if not group.frozen
-        }
-        own = {g.name: shrink(squares[g.name], g.clip_norm) for g in groups if not g.frozen}
-        shared = shrink(
-            sum((squares[name] * own[name] ** 2 for name in own), jnp.float32(0)), limit
-        )
+        factors = {}
+        total = jnp.float32(0)
+        for group in groups:
+            if not group.frozen:
+                square = squared_norm([leaves[p] for p in leaves if owners[p] == group.name])
+                factors[group.name] = shrink(square, group.clip_norm)
+                total += square * factors[group.name] ** 2
+        shared = shrink(total, limit)
         return map_named(
-            lambda path, g: g * (own.get(owners[path], 0) * shared).astype(g.dtype), gradients
+            lambda path, g: g * (factors.get(owners[path], 0) * shared).astype(g.dtype), gradients
         )
 
     return optax.stateless(clip)
@@ -131,8 +151,22 @@ def grouped(
 ) -> GroupedTransformation:
     """Builds an optimiser in which each parameter follows the first group that matches it.
 
-    Gradients are clipped by group, then all together at `clip_norm`. A pattern that matches
-    nothing, or a parameter in no group, is an error from `init`.
+    Args:
+      groups: The parameter groups, in order of precedence.
+      learning_rate: A number or a schedule, which each group's `rate` multiplies.
+      clip_norm: A limit on the norm of all gradients, applied after each group's own.
+
+    Returns:
+      An Optax transformation that also has `describe(params)`.
+
+    Raises:
+      InputError: If two groups share a name; and from `init`, if a pattern matches nothing or a
+        parameter is in no group.
+
+    Example::
+
+      groups = [Group("positions", "position_table", frozen=True), Group("rest")]
+      optimizer = nnx.Optimizer(model, grouped(groups, 1e-3, clip_norm=1), wrt=nnx.Param)
     """
     names = [group.name for group in groups]
     if len(set(names)) < len(names):
@@ -165,38 +199,44 @@ def embedding_groups(
     matrices: Match = LAYER_MATRICES,
     frozen: Match | None = None,
 ) -> GroupedTransformation:
-    """AdamW with the token table in a group of its own, and optionally Muon inside the layers.
+    """Builds AdamW with the token embeddings in a group of their own, and optionally Muon.
 
     Args:
       learning_rate: A number or a schedule.
-      optimizer: Under "muon", `matrices` use Muon. Tables, heads and vectors always use Adam.
+      optimizer: Under "muon", `matrices` use Muon. Embeddings, heads and vectors always use Adam.
       weight_decay: For all but vectors, biases and norm scales.
       clip_norm: Limit on the norm of all gradients together.
-      embedding_rate: The table's factor on the learning rate.
-      embedding_warmup_steps: For this many steps the table's rate is further multiplied by
-        `embedding_warmup_factor`. Use 100 when starting from trained weights.
+      embedding_rate: The token embeddings' factor on the learning rate.
+      embedding_warmup_steps: For this many steps their learning rate is further multiplied by
+        `embedding_warmup_factor`. Use 100 when starting from a pretrained model.
       embedding_warmup_factor: See above.
-      embedding_clip_norm: Limit on the norm of the table's gradient alone.
+      embedding_clip_norm: Limit on the norm of their gradient alone.
       muon_rate: Muon's factor on the learning rate.
-      muon_dtype: The precision of Muon's matrix products, or a whole `Compute`.
-      embeddings: Picks the table; by default every parameter named `embedding`.
-      matrices: Picks Muon's share; by default each `kernel` inside a numbered layer or block.
+      muon_dtype: The precision of Muon's matrix multiplications, or a whole `Compute`.
+      embeddings: Picks the token embeddings; by default every parameter named `embedding`.
+      matrices: Picks Muon's parameters; by default each `kernel` inside a numbered layer or block.
       frozen: Picks parameters that must not change.
+
+    Returns:
+      What `grouped` returns.
+
+    Raises:
+      InputError: If `optimizer` is unknown; and from `init`, if a pattern matches nothing.
+
+    Example:
+      >>> [group.name for group in embedding_groups(1e-3, optimizer="muon").groups]
+      ['embedding', 'muon', 'rest']
     """
     check_choice("optimizer", optimizer, Optimizer)
     warmup = schedules.embedding_warmup(embedding_warmup_steps, embedding_warmup_factor)
     groups = [] if frozen is None else [Group("frozen", frozen, frozen=True)]
-    groups.append(
-        Group(
-            "embedding",
-            embeddings,
-            rate=lambda count: embedding_rate * warmup(count),
-            weight_decay=weight_decay,
-            clip_norm=embedding_clip_norm,
-        )
-    )
+    decayed = partial(Group, weight_decay=weight_decay)
+
+    def rate(count: ArrayLike) -> ArrayLike:
+        return embedding_rate * warmup(count)
+
+    groups.append(decayed("embedding", embeddings, rate=rate, clip_norm=embedding_clip_norm))
     if optimizer == "muon":
-        rule = scale_by_muon(dtype=muon_dtype)
-        groups.append(Group("muon", matrices, rate=muon_rate, weight_decay=weight_decay, rule=rule))
-    groups.append(Group("rest", weight_decay=weight_decay))
-    return grouped(groups, learning_rate, clip_norm=clip_norm)
+        muon = scale_by_muon(dtype=muon_dtype)
+        groups.append(decayed("muon", matrices, rate=muon_rate, rule=muon))
+    return grouped([*groups, decayed("rest")], learning_rate, clip_norm=clip_norm)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, PyTree
 
 from flax_embed._base.compute import Compute
 from flax_embed._base.errors import InputError
-from flax_embed._base.sharding import by_matrices
+from flax_embed._base.sharding import map_over_matrices
 from flax_embed.ops.matmul import matmul, transposed_dot
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al. 2024.
@@ -56,6 +56,17 @@ def scale_by_muon(
 
     Unlike `optax.contrib.scale_by_muon`, it multiplies in `dtype` and stacks matrices of equal
     shape, so neither the number of kernels nor the compile time grows with depth.
+
+    Args:
+      momentum: The decay of the gradients' running sum.
+      dtype: The precision of the matrix multiplications, or a whole `Compute`.
+
+    Returns:
+      An Optax transformation. Its `update` raises `InputError` if a parameter is not a matrix.
+
+    Example::
+
+      Group("layers", r"layers/.*/kernel$", rule=scale_by_muon(), rate=2.0)
     """
 
     def orthogonalize(updates: PyTree, params: PyTree) -> PyTree:
@@ -73,7 +84,7 @@ def scale_by_muon(
             matrices = [leaves[i].astype(compute.activation_dtype) for i in members]
             if compute.narrow:  # Has the kernel that updates a momentum round it too.
                 matrices = list(map(jax.lax.optimization_barrier, matrices))
-            stack = by_matrices(partial(_orthogonalize, compute=compute), jnp.stack(matrices))
+            stack = map_over_matrices(partial(_orthogonalize, compute=compute), jnp.stack(matrices))
             size = _QUINTIC[0] ** _STEPS * _ADAM_RMS * math.sqrt(max(shape))
             for i, matrix in zip(members, stack, strict=True):
                 leaves[i] = matrix.astype(leaves[i].dtype) * size

@@ -1,4 +1,4 @@
-"""Wrappers that slow or stop part of another optimiser: chosen rows, or the lower layers.
+"""Wrappers that slow or stop part of another optimiser: some embeddings, or lower layers.
 
 They scale the finished update, weight decay included. Scaling the gradient would not do: Adam
 undoes it, and weight decay does not pass through it.
@@ -57,10 +57,25 @@ def scale_rows(
     *,
     match: Match = TOKEN_TABLE,
 ) -> optax.GradientTransformationExtraArgs:
-    """Multiplies the update of some rows of a table by `factor`.
+    """Gives some tokens' embeddings a learning rate of their own.
 
-    `rows` holds row numbers, or a boolean for each row. `match` may pick several arrays with the
-    same rows, such as a table and its head's bias.
+    Args:
+      inner: The optimiser to wrap.
+      rows: The tokens' ids, or a boolean for each id.
+      factor: Multiplies their update, weight decay included.
+      match: Picks the embedding table, and perhaps other arrays over the same vocabulary, such as
+        a head's bias.
+
+    Returns:
+      An Optax transformation.
+
+    Raises:
+      InputError: From `init`, if `match` picks nothing or `rows` does not fit what it picks.
+
+    Example:
+      >>> tx, gradients = scale_rows(optax.sgd(1.0), [0], 0.5), {"embedding": jnp.ones((2, 1))}
+      >>> tx.update(gradients, tx.init(gradients))[0]["embedding"].tolist()
+      [[-0.5], [-1.0]]
     """
 
     def factors(params: PyTree) -> dict[str, np.ndarray]:
@@ -81,7 +96,25 @@ def freeze_rows(
     *,
     match: Match = TOKEN_TABLE,
 ) -> optax.GradientTransformationExtraArgs:
-    """Keeps some rows of a table as they are, bit for bit, and out of `inner`'s clipping norm."""
+    """Keeps some tokens' embeddings as they are, bit for bit, and out of `inner`'s clipping norm.
+
+    Args:
+      inner: The optimiser to wrap.
+      rows: The tokens' ids, or a boolean for each id.
+      match: Picks the embedding table, and perhaps other arrays over the same vocabulary, such as
+        a head's bias.
+
+    Returns:
+      An Optax transformation.
+
+    Raises:
+      InputError: From `init`, if `match` picks nothing or `rows` does not fit what it picks.
+
+    Example:
+      >>> tx, gradients = freeze_rows(optax.sgd(1.0), [0]), {"embedding": jnp.ones((2, 1))}
+      >>> tx.update(gradients, tx.init(gradients))[0]["embedding"].tolist()
+      [[0.0], [-1.0]]
+    """
     return scale_rows(inner, rows, 0.0, match=match)
 
 
@@ -92,19 +125,35 @@ def layerwise_decay(
     layers: str = LAYER_NUMBER,
     embeddings: Match = r"(?i)embed",
 ) -> optax.GradientTransformationExtraArgs:
-    """Multiplies the rate by `decay` once more for each layer below the head.
+    """Multiplies the learning rate by `decay` once more for each layer below the head.
 
-    Of `n` layers, the top gets `decay`, the first `decay ** n`, and `embeddings` (if there are
-    any) `decay ** (n + 1)`. The first group of the pattern `layers` captures a layer's number.
+    Of `n` layers, the top gets `decay`, the first `decay ** n`, and the embeddings
+    `decay ** (n + 1)`.
+
+    Args:
+      inner: The optimiser to wrap.
+      decay: Above 0, and at most 1.
+      layers: A pattern for the layers' parameters, whose first group captures a layer's number.
+      embeddings: Picks the parameters below the first layer, if there are any.
+
+    Returns:
+      An Optax transformation.
+
+    Raises:
+      InputError: If `decay` is out of range; and from `init`, if `layers` matches nothing.
+
+    Example:
+      >>> tx, gradients = layerwise_decay(optax.sgd(1.0), 0.5), {"layers": [jnp.ones(())] * 2}
+      >>> [float(x) for x in tx.update(gradients, tx.init(gradients))[0]["layers"]]
+      [-0.25, -0.5]
     """
     if not 0 < decay <= 1:
         raise InputError(f"`decay={decay}` must be above 0 and at most 1.")
 
     def factors(params: PyTree) -> dict[str, np.ndarray]:
         numbers = {path: int(re.findall(layers, path)[0]) for path in select(layers, params)}
-        levels = dict.fromkeys(
-            select(embeddings, params, required=False), min(numbers.values()) - 1
-        )
+        bottom = min(numbers.values()) - 1
+        levels = dict.fromkeys(select(embeddings, params, required=False), bottom)
         top = max(numbers.values()) + 1
         return {path: np.asarray(decay ** (top - n)) for path, n in (levels | numbers).items()}
 
@@ -118,10 +167,24 @@ def new_rows_first(
     *,
     rates: Mapping[str, optax.ScalarOrSchedule] | None = None,
 ) -> optax.GradientTransformation:
-    """For `steps` steps lets only the new rows of some tables move, and then everything.
+    """Trains only new tokens' embeddings at first, and then everything.
 
-    `first_new` maps a table's path to its first new row. `rates` multiply the update of a table's
-    new rows throughout.
+    Args:
+      inner: The optimiser to wrap.
+      first_new: From an embedding table's path to the id of its first new token.
+      steps: For how many steps nothing else moves.
+      rates: From such a path to a factor, or a schedule of factors, on the learning rate of its
+        new embeddings. It applies throughout.
+
+    Returns:
+      An Optax transformation.
+
+    Raises:
+      InputError: From `init`, if a path names no parameter.
+
+    Example::
+
+      tx = new_rows_first(optax.adamw(1e-4), {"embed/embedding": 30_522}, steps=100)
     """
 
     def init(params: PyTree) -> optax.OptState:
@@ -139,9 +202,8 @@ def new_rows_first(
                 return old
             rate = (rates or {}).get(path, 1.0)
             is_new = jax.lax.broadcasted_iota(jnp.int32, x.shape, 0) >= first_new[path]
-            return jnp.where(
-                is_new, x * jnp.asarray(rate(count) if callable(rate) else rate, x.dtype), old
-            )
+            factor = jnp.asarray(rate(count) if callable(rate) else rate, x.dtype)
+            return jnp.where(is_new, x * factor, old)
 
         return map_named(staged, updates), (count + 1, inner_state)
 

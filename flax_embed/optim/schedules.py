@@ -13,12 +13,24 @@ def warmup_stable_decay(
 ) -> optax.Schedule:
     """Rises linearly to `peak`, stays there, then falls linearly to reach 0 at `steps`.
 
-    By default the first 5% of the steps warm up and the last 40% decay. No step is wasted on a
-    rate of 0, and where the two ramps overlap the lower one holds.
+    No step is wasted on a learning rate of 0, and where the two ramps overlap the lower one holds.
 
-    >>> schedule = warmup_stable_decay(4.0, 8, warmup_steps=2, decay_steps=4)
-    >>> [float(schedule(step)) for step in range(9)]
-    [2.0, 4.0, 4.0, 4.0, 4.0, 3.0, 2.0, 1.0, 0.0]
+    Args:
+      peak: The highest learning rate.
+      steps: The length of the run.
+      warmup_steps: The length of the rise; by default 5% of `steps`.
+      decay_steps: The length of the fall; by default 40% of `steps`.
+
+    Returns:
+      An Optax schedule.
+
+    Raises:
+      InputError: If `steps` is not positive, or a ramp's length is negative.
+
+    Example:
+      >>> schedule = warmup_stable_decay(4.0, 8, warmup_steps=2, decay_steps=4)
+      >>> [float(schedule(step)) for step in range(9)]
+      [2.0, 4.0, 4.0, 4.0, 4.0, 3.0, 2.0, 1.0, 0.0]
     """
     check_positive(steps=steps)
     rise = round(0.05 * steps) if warmup_steps is None else warmup_steps
@@ -35,9 +47,17 @@ def warmup_stable_decay(
 
 
 def embedding_warmup(steps: int = 100, factor: float = 0.1) -> optax.Schedule:
-    """A multiplier that holds a trained table at `factor` times its rate for the first `steps`.
+    """Lowers pretrained embeddings' learning rate at the start of a run.
 
-    >>> [round(float(embedding_warmup()(step)), 3) for step in (0, 99, 100)]
-    [0.1, 0.1, 1.0]
+    Args:
+      steps: For how many steps.
+      factor: What the learning rate is multiplied by until then.
+
+    Returns:
+      A schedule of factors, for a `Group`'s `rate`.
+
+    Example:
+      >>> [round(float(embedding_warmup()(step)), 3) for step in (0, 99, 100)]
+      [0.1, 0.1, 1.0]
     """
     return lambda count: jnp.where(count < steps, factor, 1.0)

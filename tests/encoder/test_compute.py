@@ -12,13 +12,15 @@ from flax import nnx
 import flax_embed as fe
 from flax_embed._base.trees import named_leaves
 from flax_embed.encoder.attention.self_attention import attend
-from flax_embed.encoder.attention.softmax import Rule
+from flax_embed.encoder.attention.softmax import AttentionSpec
 from flax_embed.encoder.encoder import abstract_encoder
 from support import ON_CPU, batch_of, small_encoder
 
 NARROW = fe.Compute("bfloat16", "gpu")
 BATCH = batch_of([[range(5, 25), range(30, 39)], [range(20, 52)]], 32)
 BATCH = BATCH._replace(**{name: getattr(BATCH, name)[:, ::2] for name in BATCH._fields[1:]})
+encode = nnx.jit(lambda encoder: encoder(BATCH.rows))
+logits_of = nnx.jit(lambda encoder: encoder.logits(BATCH.rows))
 
 
 def loss_and_gradients(encoder):
@@ -65,9 +67,7 @@ def test_a_projection_may_be_replaced_by_any_module():
     attention = encoder.layers[1].attention
     attention.query = nnx.LoRA(32, 2, 32, base_module=attention.query, rngs=nnx.Rngs(0))
     attention.query.lora_b[...] += 3
-    np.testing.assert_allclose(
-        encoder.with_compute(NARROW)(BATCH.rows), encoder(BATCH.rows), atol=0.15
-    )
+    np.testing.assert_allclose(encode(encoder.with_compute(NARROW)), encode(encoder), atol=0.15)
 
 
 @pytest.mark.parametrize("platform", [pytest.param("cpu", marks=ON_CPU), "gpu", "tpu"])
@@ -80,7 +80,12 @@ class TestWhatStaysFloat32:
         key[0, 0, 0, :257] = key[0, 1, 0, :256] = 1
         value = jnp.zeros_like(query).at[0, 0].set(1)
         mixed = attend(
-            query, jnp.asarray(key), value, rows, None, rule=Rule(fe.Compute("bfloat16", platform))
+            query,
+            jnp.asarray(key),
+            value,
+            rows,
+            None,
+            spec=AttentionSpec(fe.Compute("bfloat16", platform)),
         )
         np.testing.assert_allclose(mixed, 1 / (1 + np.exp(-1)), rtol=1e-3)
 
@@ -89,7 +94,7 @@ class TestWhatStaysFloat32:
         encoder.head.norm.scale[...] *= 0
         encoder.head.norm.bias[...] = jnp.ones(258).at[0].set(0)
         encoder.head.table[...] = jnp.ones((60, 258))
-        logits = encoder.with_compute(fe.Compute("bfloat16", platform)).logits(BATCH.rows)
+        logits = logits_of(encoder.with_compute(fe.Compute("bfloat16", platform)))
         np.testing.assert_array_equal(logits, 257)
 
     @pytest.mark.parametrize("arch", ["bert", "modern"])

@@ -75,6 +75,35 @@ def test_each_dropout_acts_in_training_only(arch, rate):
     np.testing.assert_array_equal(encoder.logits(rows), encoder.logits(rows))
 
 
+@pytest.mark.parametrize("gated_mlp", [False, True])
+@pytest.mark.parametrize("pre_norm", [False, True])
+def test_norm_placement_and_gating_are_independent(pre_norm, gated_mlp):
+    structure = {"pre_norm": pre_norm, "gated_mlp": gated_mlp}
+    layer = small_encoder("bert", activation="relu", **structure).layers[1]
+    layer.attention.out.kernel[...] = np.zeros((32, 32), np.float32)  # It then adds just its bias.
+    w = fe.testing.snapshot(layer)
+
+    def dense(name, x):
+        return x @ w[f"{name}/kernel"] + w[f"{name}/bias"]
+
+    def norm(name, x):
+        x = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+        return x * w[f"{name}/scale"] + w[f"{name}/bias"]
+
+    def mlp(x):
+        return dense("down", dense("up", x).clip(0) * (dense("gate", x) if gated_mlp else 1))
+
+    x = np.random.default_rng(0).normal(size=(1, 5, 32)).astype(np.float32)
+    stream = x + w["attention/out/bias"]
+    if pre_norm:
+        expected = stream + mlp(norm("mlp_norm", stream))
+    else:
+        stream = norm("attention_norm", stream)
+        expected = norm("mlp_norm", stream + mlp(stream))
+    actual = apply(layer, x, batch_of([[SECOND]], 5).rows, None, None)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
 def test_bert_base_has_the_published_size():
     config = fe.EncoderConfig.preset("bert", "base", vocab_size=30522, max_length=512)
     assert sum(w.size for w in surgery.weights(abstract_encoder(config)).values()) == 109_514_298

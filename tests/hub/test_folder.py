@@ -1,5 +1,6 @@
 """Tiny random models of every family, into and out of transformers."""
 
+import json
 import shutil
 
 import numpy as np
@@ -9,6 +10,7 @@ import transformers
 
 import flax_embed as fe
 from flax_embed.encoder import surgery
+from flax_embed.hub import config_file
 from folders import FAMILIES, edit_config, edit_tensors, random_folder
 from reference import AUTO, ENGLISH, PAIR, assert_matches_transformers
 from support import files_in, small_encoder
@@ -62,6 +64,9 @@ def test_variants_that_transformers_can_express(tmp_path, tokenizer, arch, chang
         ("modern", {"positions": "alibi"}),
         ("modern", {"positions": "learned", "segments": "frozen"}),
         ("modern", {"position_layout": "interleaved"}),
+        ("modern", {"gated_mlp": False}),
+        ("bert", {"pre_norm": True}),
+        ("bert", {"head_activation": "relu"}),
         ("bert", {"positions": "rope"}),
         ("bert", {"positions": "sinusoidal", "epsilon": 1e-5}),
         ("bert", {"combine": "concat", "embedding_norm": "off", "tied_head": False}),
@@ -75,6 +80,28 @@ def test_other_variants_are_refused_by_transformers_and_open_here(
     with pytest.raises(ValueError, match="flax_embed"):
         transformers.AutoModelForMaskedLM.from_pretrained(tmp_path)
     np.testing.assert_array_equal(fe.load(tmp_path).logits("a cat"), model.logits("a cat"))
+
+
+@pytest.mark.parametrize(
+    ("family", "structure"),
+    [
+        ("bert", (False, False, False, None, "tanh", True)),
+        ("roberta", (False, False, False, "gelu", "tanh", False)),
+        ("distilbert", (False, False, False, None, "relu", False)),
+        ("modernbert", (True, True, True, None, "tanh", False)),
+    ],
+)
+def test_our_own_type_takes_the_structure_that_it_omits_from_its_family(family, structure):
+    """Folders that were saved before these fields existed omit them all."""
+    names = ["pre_norm", "gated_mlp", "head_norm"]
+    names += ["head_activation", "pooler_activation", "reuse_pooler"]
+    sizes = ["vocab_size", "features", "num_layers", "num_heads", "mlp_features", "max_length"]
+    encoder = dict.fromkeys(sizes, 4) | {"num_heads": 2, "family": family, "positions": "alibi"}
+    config = config_file.from_json({"model_type": "flax_embed", "encoder": encoder})
+    assert tuple(getattr(config, name) for name in names) == structure
+    written = json.loads(json.dumps(config_file.to_json(config)))
+    assert not written["encoder"].keys() & names
+    assert config_file.from_json(written) == config
 
 
 def test_a_tied_table_is_one_weight_in_memory_and_on_disk(tmp_path, tokenizer):

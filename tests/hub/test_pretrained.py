@@ -36,7 +36,7 @@ def test_ids_and_outputs_match_before_and_after_saving(name, tmp_path):
     )
     found = faults(fe.doctor(name))
     assert set(found) <= {"untrained_rows", "untrained_positions"}
-    if model.config.family.endswith("bert") and not model.config.modern:
+    if model.config.family in ("bert", "distilbert"):
         unused = {i for i in range(1000) if model.tokenizer.token(i).startswith("[unused")}
         assert len(unused.difference(found["untrained_rows"]["ids"])) <= 1
     model.save(tmp_path)

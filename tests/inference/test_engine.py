@@ -16,17 +16,17 @@ from support import small_encoder, story
 @pytest.mark.devices
 def test_many_texts_use_every_device_and_get_the_vectors_of_one(tokenizer, monkeypatch):
     model, texts = fe.Model(small_encoder(), tokenizer, precision="float32"), story(150)
-    reader, devices = engine._reader, []
+    compiled, devices = engine._compiled, []
 
-    def spy(reading, mesh):
+    def spy(apply_fn, mesh):
         def read(*arguments):
-            outputs = reader(reading, mesh)(*arguments)
+            outputs = compiled(apply_fn, mesh)(*arguments)
             devices.append(len({shard.index[0].start for shard in outputs.addressable_shards}))
             return outputs
 
         return read
 
-    monkeypatch.setattr(engine, "_reader", spy)
+    monkeypatch.setattr(engine, "_compiled", spy)
     together = model.encode(texts)
     assert set(devices) == {4}
     devices.clear()
@@ -73,4 +73,4 @@ def test_a_batch_is_sized_to_the_accelerator(
     encoder = abstract_encoder(config, fe.Compute("bfloat16", "gpu"))
     examples = [text_example(tokenizer, [7] * 510)] * 300
     first = next(engine._batches(encoder, examples, 0.25))
-    assert len(first.rows) * first.length == tokens * jax.local_device_count()
+    assert len(first.sequences) * first.length == tokens * jax.local_device_count()

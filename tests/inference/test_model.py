@@ -1,14 +1,18 @@
 import numpy as np
 import pytest
 import tokenizers
+from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
 import flax_embed as fe
 from flax_embed.data.examples import cut_pair
+from flax_embed.encoder.encoder import abstract_encoder
 from support import BERT_TINY, batch_of, small_encoder, tiny_tokenizer
 
 LETTERS = " ".join("abcdefghijklmnopqrstuvwxyz" * 2)  # 52 tokens, for a model of 32.
+encode = nnx.jit(lambda encoder, rows: encoder(rows))
+logits_of = nnx.jit(lambda encoder, rows: encoder.logits(rows))
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +22,7 @@ def model(tokenizer):
 
 def hidden(model, text):
     ids = model.ids(text)
-    return np.asarray(model.encoder(batch_of([[ids]], 32).rows))[0, : len(ids)]
+    return np.asarray(encode(model.encoder, batch_of([[ids]], 32).rows))[0, : len(ids)]
 
 
 def test_vectors_come_in_input_order_whatever_the_packing(model):
@@ -50,7 +54,7 @@ def test_a_long_text_is_covered_by_windows_or_cut_with_a_notice(model, caplog):
     assert "Cut 1 texts to 32 tokens" in caplog.text
 
 
-def test_fill_reaches_a_gap_past_the_model_s_length(model):
+def test_fill_reaches_a_mask_past_the_model_s_length(model):
     near, far = model.fill(f"[MASK] {LETTERS} [MASK]")
     assert [c["id"] for c in near] == [c["id"] for c in model.fill(f"[MASK] {LETTERS[:57]}")[0]]
     assert [c["id"] for c in far] == [c["id"] for c in model.fill(f"{LETTERS[-57:]} [MASK]")[0]]
@@ -85,6 +89,20 @@ def test_misuse_is_named(model, call, message):
         call(model)
 
 
+@pytest.mark.parametrize(
+    ("task", "method", "message"),
+    [
+        ("none", "masked_lm_encoder", "a masked_lm head, and the model has no head.*train --from"),
+        ("tagging", "masked_lm_encoder", "a masked_lm head, and the model has a tagging head"),
+        ("masked_lm", "finetuned_encoder", "classification or regression or tagging.*finetune"),
+    ],
+)
+def test_the_wrong_head_is_named_with_the_command_that_trains_one(tokenizer, task, method, message):
+    config = fe.EncoderConfig.preset(vocab_size=60, task=task, labels=("a", "b"))
+    with pytest.raises(fe.InputError, match=message):
+        getattr(fe.Model(abstract_encoder(config), tokenizer), method)()
+
+
 def test_a_stretched_table_reads_the_text_at_once(tmp_path, model):
     model.save(tmp_path)
     with pytest.raises(fe.InputError, match="`extend"):
@@ -108,9 +126,8 @@ def test_evaluate_agrees_with_the_logits_and_ignores_batching(model, tmp_path, m
     (tmp_path / "a.txt").write_text("\n".join(LETTERS[: 2 * n + 9] for n in range(25)))
     text, losses = fe.tokenize(fe.Corpus(tmp_path), model.tokenizer), []
     for example in fe.evaluation_examples(text, model.tokenizer, 32):
-        logits = np.asarray(model.encoder.logits(batch_of([[example.ids]], 32).rows))[
-            0, example.targets
-        ]
+        rows = batch_of([[example.ids]], 32).rows
+        logits = np.asarray(logits_of(model.encoder, rows))[0, example.targets]
         losses += list(np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), example.labels])
     for tokens in (128, 320):
         monkeypatch.setattr("flax_embed.inference.engine._CPU_TOKENS", tokens)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import flax_embed as fe
+from flax_embed.ops.functions import unit_length_numpy
 
 
 @pytest.mark.parametrize(("epsilon", "size"), [(1e-12, 1.0), (1e-5, 0.3015)])
@@ -18,8 +19,15 @@ def test_unit_length_of_zero_has_finite_value_and_gradient():
     assert np.isfinite(gradient).all()
 
 
+def test_unit_length_on_the_host_agrees_and_does_not_hide_nan():
+    x = np.array([[3, 4], [0, 0], [np.nan, 1]], np.float32)
+    expected = np.array([[0.6, 0.8], [0, 0], [np.nan, np.nan]], np.float32)
+    np.testing.assert_allclose(unit_length_numpy(x), expected, rtol=1e-6, strict=True)
+    np.testing.assert_allclose(fe.ops.unit_length(jnp.asarray(x[:2])), expected[:2], rtol=1e-6)
+
+
 @pytest.mark.parametrize("rate", [0.1, 0.5])
-def test_dropout_is_unbiased_and_independent_across_places_and_keys(rate):
+def test_dropout_is_unbiased_and_independent_across_entries_and_keys(rate):
     first, second = (
         np.asarray(fe.ops.dropout(jnp.ones((500, 512)), rate, jax.random.key(k))) for k in (0, 1)
     )

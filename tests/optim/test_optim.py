@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from flax_embed import optim
 from flax_embed._base.trees import named_leaves
+from flax_embed.hub.families import FAMILIES
 from flax_embed.optim import Group
 from support import small_encoder
 
@@ -60,7 +61,7 @@ def test_a_group_is_clipped_alone_and_then_with_the_rest():
     assert after == pytest.approx({"a": 1 - 0.6, "b": 1 - 0.8}, abs=1e-6)
 
 
-def test_frozen_rows_keep_every_bit_and_stay_out_of_the_norm():
+def test_frozen_embeddings_keep_every_bit_and_stay_out_of_the_norm():
     params = {"embedding": jax.random.normal(jax.random.key(0), (5, 3))}
     optimizer = optim.freeze_rows(optax.adamw(0.1, weight_decay=0.1), [0, 1, 2])
     after = descend(optimizer, params, ones(embedding=(5, 3)), 10)["embedding"]
@@ -75,7 +76,7 @@ def test_frozen_rows_keep_every_bit_and_stay_out_of_the_norm():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_scaled_rows_scale_weight_decay_too_on_a_sharded_table_and_under_pmap(dtype):
+def test_scaled_embeddings_scale_weight_decay_too_on_a_sharded_table_and_under_pmap(dtype):
     optimizer = optim.scale_rows(
         optim.grouped([Group("all", rule=SGD, weight_decay=0.5)], 0.5, clip_norm=9), [1], 0.25
     )
@@ -120,9 +121,9 @@ def test_one_group_is_optax_s_adamw():
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "modernbert"])
 def test_decay_moves_no_norm_or_bias(family, optimizer):
-    params = nnx.state(
-        small_encoder("modern" if family == "modernbert" else "bert", family=family), nnx.Param
-    )
+    arch = "modern" if family == "modernbert" else "bert"
+    encoder = small_encoder(arch, num_layers=1, **FAMILIES[family].structure)
+    params = nnx.state(encoder, nnx.Param)
     groups = optim.embedding_groups(0.1, optimizer=optimizer, weight_decay=0.1)
     after = named_leaves(descend(groups, params, optax.tree.zeros_like(params)))
     for path, before in named_leaves(params).items():

@@ -1,5 +1,8 @@
-"""Attention over long rows in pieces of a fixed number, since a GPU's host would have to wait on a
-loop whose length depends on the data. Each function wraps an attention over short rows."""
+"""Attention over long sequences in a fixed number of blocks.
+
+A GPU's host would have to wait on a loop whose length depends on the data. Each function here wraps
+an attention over short sequences.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from flax_embed.encoder.attention.softmax import NO_DOCUMENT, Places, padded
+from flax_embed.encoder.attention.softmax import NO_DOCUMENT, CoordinatePair, Coordinates, padded
 
-Attend = Callable[[Array, Array, Array, tuple[Places, Places], PRNGKeyArray | None], Array]
-"""From queries, keys, values, their places and a key for dropout to the mixed values."""
+Attend = Callable[[Array, Array, Array, CoordinatePair, PRNGKeyArray | None], Array]
+"""From queries, keys, values, their coordinates and a key for dropout to the mixed values."""
 
 
 def band_keys(window: int) -> int:
@@ -20,7 +23,7 @@ def band_keys(window: int) -> int:
 
 
 def in_bands(attend: Attend, window: int) -> Attend:
-    """Makes a row of each block of queries and the keys within `window` of it."""
+    """Makes a sequence of each block of queries and the keys within `window` of it."""
     block = band_keys(window) // 2
 
     def blocks(x: Array) -> Array:
@@ -31,12 +34,12 @@ def in_bands(attend: Attend, window: int) -> Attend:
         x = jnp.pad(x, widths, constant_values=fill)
         return jnp.concatenate([blocks(x[:, :-block]), blocks(x[:, block:])], axis=1)
 
-    def banded(query: Array, key: Array, value: Array, places: Any, dropout_key: Any) -> Array:
-        rows, length, *rest = query.shape
-        query, key, value, (queries, keys) = padded(query, key, value, places, block)
-        places = Places(*map(blocks, queries)), Places(*(bands(x, NO_DOCUMENT) for x in keys))
-        mixed = attend(blocks(query), bands(key), bands(value), places, dropout_key)
-        return mixed.reshape(rows, -1, *rest)[:, :length]
+    def banded(query: Array, key: Array, value: Array, pair: Any, dropout_key: Any) -> Array:
+        batch, length, *rest = query.shape
+        query, key, value, (queries, keys) = padded(query, key, value, pair, block)
+        pair = jax.tree.map(blocks, queries), jax.tree.map(lambda x: bands(x, NO_DOCUMENT), keys)
+        mixed = attend(blocks(query), bands(key), bands(value), pair, dropout_key)
+        return mixed.reshape(batch, -1, *rest)[:, :length]
 
     return banded
 
@@ -47,19 +50,19 @@ def in_query_tiles(attend: Attend, tile: int) -> Attend:
     def tiles(x: Array) -> Array:
         return x.reshape(len(x), -1, tile, *x.shape[2:]).swapaxes(0, 1)
 
-    def tiled(query: Array, key: Array, value: Array, places: Any, dropout_key: Any) -> Array:
-        rows, length, *rest = query.shape
-        query, key, value, (queries, keys) = padded(query, key, value, places, tile)
+    def tiled(query: Array, key: Array, value: Array, pair: Any, dropout_key: Any) -> Array:
+        batch, length, *rest = query.shape
+        query, key, value, (queries, keys) = padded(query, key, value, pair, tile)
         dropout_keys = None
         if dropout_key is not None:
             dropout_keys = jax.random.split(dropout_key, query.shape[1] // tile)
 
-        def one_tile(inputs: tuple[Array, Places, Any]) -> Array:
+        def one_tile(inputs: tuple[Array, Coordinates, Any]) -> Array:
             query, queries, dropout_key = inputs
             return attend(query, key, value, (queries, keys), dropout_key)
 
         inputs = *jax.tree.map(tiles, (query, queries)), dropout_keys
         mixed = jax.lax.map(jax.checkpoint(one_tile, prevent_cse=False), inputs)
-        return mixed.swapaxes(0, 1).reshape(rows, -1, *rest)[:, :length]
+        return mixed.swapaxes(0, 1).reshape(batch, -1, *rest)[:, :length]
 
     return tiled

@@ -2,55 +2,59 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
-from flax_embed.encoder.attention.softmax import Places, Rule, padded
+from flax_embed.encoder.attention.softmax import (
+    AttentionSpec,
+    CoordinatePair,
+    Keys,
+    Queries,
+    padded,
+)
 
 LENGTH_UNIT = 128
 _CUDNN_LENGTH_UNIT = 16
-Queries = Float[Array, "rows queries heads features"]
-Keys = Float[Array, "rows keys heads features"]
 
 
 def cudnn_attention(
-    query: Queries, key: Keys, value: Keys, places: tuple[Places, Places], *, rule: Rule
+    query: Queries, key: Keys, value: Keys, coordinates: CoordinatePair, *, spec: AttentionSpec
 ) -> Queries:
     """cuDNN takes neither segment ids nor a symmetric window, so both go in as a mask."""
-    dtype, (_, length, heads, features) = rule.compute.dtype, query.shape
-    query, key, value, places = padded(query, key, value, places, _CUDNN_LENGTH_UNIT)
-    bias = rule.bias(heads, *places)
+    _, length, heads, features = query.shape
+    dtype = spec.compute.dtype
+    query, key, value, coordinates = padded(query, key, value, coordinates, _CUDNN_LENGTH_UNIT)
+    bias = spec.bias(heads, *coordinates)
     return jax.nn.dot_product_attention(
         query.astype(dtype),
         key.astype(dtype),
         value.astype(dtype),
         bias=None if bias is None else bias.astype(dtype),
-        mask=rule.allowed(*places),
+        mask=spec.allowed(*coordinates),
         scale=features**-0.5,
         implementation="cudnn",
     )[:, :length]
 
 
 def splash_attention(
-    query: Keys, key: Keys, value: Keys, places: tuple[Places, Places], *, rule: Rule
+    query: Keys, key: Keys, value: Keys, coordinates: CoordinatePair, *, spec: AttentionSpec
 ) -> Keys:
     """Documents are Splash's segments. On a CPU the kernel is interpreted, slowly, for tests."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, length, heads, features = query.shape
-    query, key, value, (_, keys) = padded(query, key, value, places, LENGTH_UNIT)
+    query, key, value, (_, keys) = padded(query, key, value, coordinates, LENGTH_UNIT)
     shape = (key.shape[1], key.shape[1])
     mask: splash.Mask = splash.FullMask(shape)
-    if rule.window is not None:
-        mask = splash.LocalMask(shape, (rule.window, rule.window), 0)
+    if spec.window is not None:
+        mask = splash.LocalMask(shape, (spec.window, spec.window), 0)
     size = next(size for size in (512, 256, LENGTH_UNIT) if shape[0] % size == 0)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(
             size, size, block_q_dkv=size, block_kv_dkv=size, use_fused_bwd_kernel=True
         ),
-        interpret=rule.compute.on_cpu,
+        interpret=spec.compute.on_cpu,
     )
     inputs = (query * features**-0.5, key, value)
-    by_head = [jnp.swapaxes(x, 1, 2).astype(rule.compute.dtype) for x in inputs]
+    by_head = [jnp.swapaxes(x, 1, 2).astype(spec.compute.dtype) for x in inputs]
     mixed = jax.vmap(kernel)(*by_head, splash.SegmentIds(keys.documents, keys.documents))
     return jnp.swapaxes(mixed, 1, 2)[:, :length]

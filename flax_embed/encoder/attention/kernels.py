@@ -18,7 +18,7 @@ from flax_embed._base.errors import InputError, check_choice
 from flax_embed._base.options import Kernel
 from flax_embed.data.batch import Rows
 from flax_embed.encoder.attention.self_attention import attend
-from flax_embed.encoder.attention.softmax import Rule
+from flax_embed.encoder.attention.softmax import AttentionSpec
 from flax_embed.encoder.config import EncoderConfig
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def choose_compute(
 
     Args:
       config: The model.
-      dtype: Of its matrix products.
+      dtype: Of its matrix multiplications.
       attention: "auto" is the platform's fused kernel, if that suits the model.
       remat: See `Compute`.
       dropout: Whether every call will drop attention weights, which no fused kernel does.
@@ -63,8 +63,10 @@ def choose_compute(
     if fused.platform != jax.default_backend():
         return fused
     window = config.local_window if config.local_layers else None
-    rule = Rule(dataclasses.replace(fused, remat=False), window, config.positions == "alibi")
-    fault = kernel_fault(rule, config.features // config.num_heads)
+    spec = AttentionSpec(
+        dataclasses.replace(fused, remat=False), window, config.positions == "alibi"
+    )
+    fault = kernel_fault(spec, config.head_features)
     if on_every_host(fault is None):
         return fused
     _say_once(f"Using plain attention: {kernel} {fault or 'failed its trial on another host'}")
@@ -72,7 +74,7 @@ def choose_compute(
 
 
 def _unmet_needs(compute: Compute, config: EncoderConfig, dropout: bool) -> list[str]:
-    width = config.features // config.num_heads
+    width = config.head_features
     if compute.attention == "cudnn":
         needs = {
             "an NVIDIA GPU": compute.platform == "gpu",
@@ -96,24 +98,24 @@ def _say_once(message: str) -> None:
 
 
 @functools.cache
-def kernel_fault(rule: Rule, head_features: int) -> str | None:
+def kernel_fault(spec: AttentionSpec, head_features: int) -> str | None:
     """Returns why a fused kernel's outputs or gradients are not plain attention's, if they are not.
 
-    It runs on this process's first device, on packed and padded rows.
+    It runs on this process's first device, on packed and padded sequences.
     """
-    plain = dataclasses.replace(rule, compute=dataclasses.replace(rule.compute, attention="plain"))
-    columns = np.arange(256, dtype=np.int32)
-    documents = np.stack([(1 + columns // 90) * (columns < 250), 1 + 0 * columns])
-    positions = np.stack([columns % 90, columns])
+    plain = dataclasses.replace(spec, compute=dataclasses.replace(spec.compute, attention="plain"))
+    indices = np.arange(256, dtype=np.int32)
+    documents = np.stack([(1 + indices // 90) * (indices < 250), 1 + 0 * indices])
+    positions = np.stack([indices % 90, indices])
     rows = Rows(0 * documents, positions, 0 * documents, documents)
-    targets: Any = np.stack([columns[::7], columns[::-7]])
+    targets: Any = np.stack([indices[::7], indices[::-7]])
     arrays = np.random.default_rng(0).standard_normal((4, 2, 256, 2, head_features), np.float32)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def results(rule: Rule, arrays: Array) -> list[Array]:
+    def results(spec: AttentionSpec, arrays: Array) -> list[Array]:
         def both_layers(query: Array, key: Array, value: Array) -> Array:
-            inner = attend(query, key, value, rows, None, rule=rule)
-            last = attend(query[:, ::7], key, value, rows, targets, rule=rule)
+            inner = attend(query, key, value, rows, None, spec=spec)
+            last = attend(query[:, ::7], key, value, rows, targets, spec=spec)
             return jnp.concatenate([inner, last], axis=1).astype(jnp.float32)
 
         output, pull = jax.vjp(both_layers, *arrays[:3])
@@ -123,7 +125,7 @@ def kernel_fault(rule: Rule, head_features: int) -> str | None:
     # A model may be built inside `jit` or on a mesh, and the trial is part of neither.
     with jax.core.eval_context(), jax.set_mesh(one_device):
         try:
-            got = jax.device_get(results(rule, arrays))
+            got = jax.device_get(results(spec, arrays))
         except Exception as error:  # JAX, XLA, cuDNN and Mosaic each raise their own kinds.
             return f"cannot run here ({str(error).strip()[:200]})"
         expected = jax.device_get(results(plain, arrays))

@@ -9,7 +9,7 @@ from flax import nnx
 import flax_embed as fe
 from flax_embed.encoder.attention import fused, kernels
 from flax_embed.encoder.attention.kernels import choose_compute
-from flax_embed.encoder.attention.softmax import Rule
+from flax_embed.encoder.attention.softmax import AttentionSpec
 from support import ON_CPU
 
 
@@ -108,7 +108,7 @@ def test_a_fault_on_another_host_counts_here(caplog):
 
 @ON_CPU
 def test_splash_passes_the_trial_in_interpret_mode():
-    rule = Rule(fe.Compute("bfloat16", "cpu", "splash"), 64)
+    spec = AttentionSpec(fe.Compute("bfloat16", "cpu", "splash"), 64)
     with mock.patch.object(fused, "splash_attention", wraps=fused.splash_attention) as splash:
-        assert kernels.kernel_fault(rule, 64) is None
+        assert kernels.kernel_fault(spec, 64) is None
     splash.assert_called_once()

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 import flax_embed as fe
 from flax_embed.encoder.attention import self_attention, tiled
 from flax_embed.encoder.attention.self_attention import attend, take_targets
-from flax_embed.encoder.attention.softmax import Places, Rule
+from flax_embed.encoder.attention.softmax import AttentionSpec, Coordinates
 from support import ON_CPU, batch_of
 
 HEADS = 2
@@ -23,19 +23,21 @@ TILES = pytest.param(CPU, marks=ON_CPU)
 def inputs(documents, length, features=8):
     rows = batch_of([[[5] * size for size in row] for row in documents], length).rows
     shape = (3, len(documents), length, HEADS, features)
-    return rows, tuple(np.random.default_rng(0).normal(size=shape).astype("float32"))
+    return rows, tuple(
+        map(jax.device_put, np.random.default_rng(0).normal(size=shape).astype("f4"))
+    )
 
 
-def dense(query, key, value, rows, rule):
+def dense(query, key, value, rows, spec):
     scores = jnp.einsum("rqhf,rkhf->rhqk", query, key, precision="highest") / np.sqrt(
         query.shape[-1]
     )
     distance = abs(np.subtract.outer(*[np.arange(key.shape[1])] * 2))[None, None]
-    if rule.alibi:
+    if spec.alibi:
         apart = abs(rows.positions[:, None, :, None] - rows.positions[:, None, None])
         scores -= np.array([2**-4, 2**-8])[None, :, None, None] * apart
     same = rows.documents[:, None, :, None] == rows.documents[:, None, None]
-    scores = jnp.where(same & (distance <= (rule.window or np.inf)), scores, -jnp.inf)
+    scores = jnp.where(same & (distance <= (spec.window or np.inf)), scores, -jnp.inf)
     return jnp.einsum("rhqk,rkhf->rqhf", jax.nn.softmax(scores), value, precision="highest")
 
 
@@ -48,9 +50,9 @@ def with_gradients(function, arrays):
 @pytest.mark.parametrize("some_targets", [False, True])
 @pytest.mark.parametrize("options", [{}, {"window": 40}, {"alibi": True}], ids=str)
 @pytest.mark.parametrize("compute", [TILES, GPU], ids=["tiles", "bands"])
-def test_long_rows(compute, options, some_targets, monkeypatch):
+def test_long_sequences(compute, options, some_targets, monkeypatch):
     monkeypatch.setattr(self_attention, "_LONGEST_SCORED_AT_ONCE", 256)
-    rule = Rule(compute, **options)
+    spec = AttentionSpec(compute, **options)
     rows, arrays = inputs([[3, 400, 1, 200], [701], []], 701)
     targets = np.random.default_rng(1).integers(0, 701, (3, 300)) if some_targets else None
 
@@ -58,21 +60,27 @@ def test_long_rows(compute, options, some_targets, monkeypatch):
         return x if targets is None else x[np.arange(3)[:, None], targets]
 
     chex.assert_trees_all_close(
-        with_gradients(lambda q, k, v: attend(pick(q), k, v, rows, targets, rule=rule), arrays),
-        with_gradients(lambda *x: pick(dense(*x, rows, rule)), arrays),
+        with_gradients(lambda q, k, v: attend(pick(q), k, v, rows, targets, spec=spec), arrays),
+        with_gradients(lambda *x: pick(dense(*x, rows, spec)), arrays),
         atol=1e-4,
     )
 
 
 @pytest.mark.parametrize("compute", [TILES, GPU], ids=["tiles", "bands"])
-def test_dropout_on_long_rows_has_the_same_mask_in_both_passes(compute, monkeypatch):
+def test_dropout_on_long_sequences_has_the_same_mask_in_both_passes(compute, monkeypatch):
     monkeypatch.setattr(self_attention, "_LONGEST_SCORED_AT_ONCE", 256)
     rows, (query, key, value) = inputs([[300]], 300)
-    options = {"rule": Rule(compute, dropout=0.5), "dropout_key": jax.random.key(0)}
-    output, pull = jax.vjp(lambda v: attend(query, key, v, rows, None, **options), value)
+    options = {"spec": AttentionSpec(compute, dropout=0.5), "dropout_key": jax.random.key(0)}
+
+    @jax.jit
+    def both_passes(value):
+        output, pull = jax.vjp(lambda v: attend(query, key, v, rows, None, **options), value)
+        return output, pull(query)[0], dense(query, key, value, rows, AttentionSpec())
+
+    output, gradient, undropped = both_passes(value)
     # The output is linear in the values, so <output, u> = <values, gradient> under one mask.
-    assert np.vdot(output, query) == pytest.approx(np.vdot(value, pull(query)[0]), rel=1e-3)
-    assert not np.allclose(output, dense(query, key, value, rows, Rule()), atol=0.01)
+    assert np.vdot(output, query) == pytest.approx(np.vdot(value, gradient), rel=1e-3)
+    assert not np.allclose(output, undropped, atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -86,18 +94,20 @@ def test_dropout_on_long_rows_has_the_same_mask_in_both_passes(compute, monkeypa
 )
 def test_work_follows_documents_and_windows(documents, window, tiles):
     rows, _ = inputs([documents], 8192)
-    places = Places(
+    coordinates = Coordinates(
         *(x.reshape(1, 64, 128) for x in (np.arange(8192), rows.documents, rows.positions))
     )
-    assert tiled._live(Rule(window=window), places, places).sum() == tiles
+    assert tiled._live(AttentionSpec(window=window), coordinates, coordinates).sum() == tiles
 
 
-@pytest.mark.parametrize("rule", [Rule(CPU), Rule(GPU), Rule(GPU, window=64)], ids=range(3))
+@pytest.mark.parametrize(
+    "spec", [AttentionSpec(CPU), AttentionSpec(GPU), AttentionSpec(GPU, window=64)], ids=range(3)
+)
 @ON_CPU
-def test_memory_is_linear_in_the_length(rule):
+def test_memory_is_linear_in_the_length(spec):
     def temporary_bytes(length):
         rows, arrays = inputs([[length]], length)
-        step = with_gradients.lower(lambda *x: attend(*x, rows, None, rule=rule), arrays)
+        step = with_gradients.lower(lambda *x: attend(*x, rows, None, spec=spec), arrays)
         return step.compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(16384) < 4.01 * temporary_bytes(4096)
@@ -107,25 +117,25 @@ def test_memory_is_linear_in_the_length(rule):
 @ON_CPU
 def test_splash_in_interpret_mode(window, length):
     rows, arrays = inputs([[100, 130], [length]], length, 64)
-    rule = Rule(fe.Compute(platform="cpu", attention="splash"), window)
+    spec = AttentionSpec(fe.Compute(platform="cpu", attention="splash"), window)
 
     def fused(*x):
-        return attend(*x, rows, None, rule=rule)
+        return attend(*x, rows, None, spec=spec)
 
     with jax.set_mesh(Mesh(jax.devices()[:1], ("one",), (AxisType.Auto,))):
         assert "pallas_call" in str(jax.make_jaxpr(fused)(*arrays))
         got = with_gradients(fused, arrays)
-    expected = with_gradients(lambda *x: dense(*x, rows, rule), arrays)
+    expected = with_gradients(lambda *x: dense(*x, rows, spec), arrays)
     chex.assert_trees_all_close(*jax.device_get((got, expected)), atol=1e-4)
 
 
 @pytest.mark.devices
 def test_splash_is_left_out_where_the_compiler_might_have_to_split_it():
     rows, arrays = inputs([[128]] * 4, 128, 64)
-    rule = Rule(fe.Compute("bfloat16", "tpu", "splash"))
+    spec = AttentionSpec(fe.Compute("bfloat16", "tpu", "splash"))
 
     def own(arrays, rows):
-        return attend(*arrays, rows, None, rule=rule)
+        return attend(*arrays, rows, None, spec=spec)
 
     mesh = Mesh(jax.devices(), ("mine",), (AxisType.Auto,))
     split = PartitionSpec("mine")
@@ -149,14 +159,14 @@ CUDNN_CASES = pytest.mark.parametrize(
 
 def assert_cudnn_is_dense(dtype, options, length, some_targets, tolerance):
     rows, arrays = inputs([[50, 70], [length]], length, 64)
-    rule = Rule(fe.Compute(dtype, "gpu", "cudnn"), **options)
+    spec = AttentionSpec(fe.Compute(dtype, "gpu", "cudnn"), **options)
     targets = np.random.default_rng(1).integers(0, length, (2, 37)) if some_targets else None
 
     def fused(query, key, value):
-        mixed = attend(take_targets(query, targets), key, value, rows, targets, rule=rule)
+        mixed = attend(take_targets(query, targets), key, value, rows, targets, spec=spec)
         return mixed.astype(jnp.float32)
 
-    expected = with_gradients(lambda *x: take_targets(dense(*x, rows, rule), targets), arrays)
+    expected = with_gradients(lambda *x: take_targets(dense(*x, rows, spec), targets), arrays)
     chex.assert_trees_all_close(with_gradients(fused, arrays), expected, atol=tolerance)
 
 
@@ -189,7 +199,7 @@ def test_cudnn_gives_way_to_dropout_and_to_a_mask_too_large(
     length, options, dropout, fused, cudnn_calls
 ):
     rows, arrays = inputs([[length]], length)
-    rule = Rule(fe.Compute("bfloat16", "gpu", "cudnn"), **options)
+    spec = AttentionSpec(fe.Compute("bfloat16", "gpu", "cudnn"), **options)
     key = jax.random.key(0) if dropout else None
-    jax.eval_shape(lambda *x: attend(*x, rows, None, rule=rule, dropout_key=key), *arrays)
+    jax.eval_shape(lambda *x: attend(*x, rows, None, spec=spec, dropout_key=key), *arrays)
     assert bool(cudnn_calls) == fused

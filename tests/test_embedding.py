@@ -8,6 +8,7 @@ from flax import linen, nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import flax_embed as fe
+import shapes
 
 IDS = jnp.array([[1, 2, 3, 0]])
 
@@ -18,6 +19,7 @@ def make(**options):
     )
 
 
+@nnx.jit(static_argnums=1)
 def one_step(layer, loss):
     optimizer = nnx.Optimizer(layer, optax.adamw(0.1, weight_decay=0.1), wrt=nnx.Param)
     optimizer.update(layer, nnx.grad(loss)(layer))
@@ -55,13 +57,13 @@ def test_no_segments_means_segment_zero():
 
 
 @pytest.mark.parametrize("param_dtype", ["float32", "bfloat16"])
-def test_a_row_s_gradient_is_summed_in_full_precision(param_dtype):
+def test_an_embedding_s_gradient_is_summed_in_full_precision(param_dtype):
     layer = make(dtype=jnp.bfloat16, param_dtype=param_dtype, norm="off", positions="none")
     gradients = nnx.grad(lambda m: m(jnp.full(1000, 2)).astype("float32").sum())(layer)
     np.testing.assert_array_equal(gradients["embedding"][2].astype("float32"), 1000)
 
 
-def test_padding_row_stays_zero_under_a_tied_head():
+def test_the_padding_embedding_stays_zero_under_a_tied_head():
     layer = make(padding_id=0)
     before = np.array(layer.embedding[...])
     one_step(
@@ -91,7 +93,7 @@ def test_only_a_segment_table_that_is_on_trains(segments, moves):
     assert before.any() == (segments != "zeroed")
 
 
-def test_the_limit_is_the_positions_not_the_table_s_rows():
+def test_the_limit_leaves_out_the_reserved_positions():
     layer = make(max_length=512, position_offset=2)
     assert layer.position_table.shape[0] == 514
     np.testing.assert_array_equal(layer.parts(jnp.ones(512, int))[2], layer.position_table[2:])
@@ -136,6 +138,7 @@ def test_bad_options_are_refused_by_name(options):
         make(**options)
 
 
+@shapes.unchecked()
 def test_floats_and_misshapen_segments_are_refused():
     with pytest.raises(TypeError, match="integers"):
         make()(jnp.ones(3))

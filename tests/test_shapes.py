@@ -1,0 +1,16 @@
+"""The suite checks the annotated shapes; see pyproject.toml."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jaxtyping import TypeCheckError
+
+import flax_embed as fe
+from flax_embed.encoder.losses import cross_entropy
+
+
+def test_a_shape_that_would_broadcast_is_caught_in_the_library_and_the_encoder():
+    with pytest.raises(TypeCheckError, match="parameter 'scale'"):
+        fe.ops.layer_norm(jnp.ones((2, 8)), jnp.ones(1), epsilon=1e-5)
+    with pytest.raises(TypeCheckError, match="parameter 'bias'"):
+        cross_entropy(jnp.ones((2, 8)), jnp.ones((5, 8)), jnp.ones(1), np.zeros(2, int))

@@ -16,6 +16,7 @@ OWN_TYPE = "flax_embed"
 FORMAT = 1
 FILE = "config.json"
 
+_CONTINUOUS = "regression"  # transformers' `problem_type` for outputs that are read as they are.
 _CLASS_SUFFIXES: dict[HeadName, str] = {
     "masked_lm": "ForMaskedLM",
     "classification": "ForSequenceClassification",
@@ -91,7 +92,7 @@ def _task_fields(settings: dict[str, Any]) -> dict[str, Any]:
     labels = tuple(str(names[str(index)]) for index in range(count))
     if name.endswith("ForTokenClassification"):
         return {"task": "tagging", "labels": labels}
-    regression = len(labels) == 1 or settings.get("problem_type") == "regression"
+    regression = len(labels) == 1 or settings.get("problem_type") == _CONTINUOUS
     return {"task": "regression" if regression else "classification", "labels": labels}
 
 
@@ -152,7 +153,7 @@ def _family_json(config: EncoderConfig) -> dict[str, Any]:
         settings["label2id"] = {label: index for index, label in enumerate(config.labels)}
     if config.outputs is not None and config.outputs.continuous:
         # Each library would otherwise take a sigmoid of the value.
-        settings["problem_type"] = "regression"
+        settings["problem_type"] = _CONTINUOUS
         settings["sentence_transformers"] = {"activation_fn": IDENTITY}
     if config.family == "modernbert":  # transformers' defaults all differ from ours.
         scaling: dict[str, Any] = {"rope_type": "default"}

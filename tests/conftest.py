@@ -1,37 +1,88 @@
 """Four CPU devices, no implicit broadcasting, a private cache, and small shared models."""
 
+import gc
 import os
+import shutil
 from importlib import metadata
 
 # The tests compile far more than they compute. XLA aborts on a flag that its version lacks.
 # scripts/gpu_checks.py asks for the compiler as users have it.
 if "FLAX_EMBED_TEST_DEFAULTS" not in os.environ:
-    os.environ["XLA_FLAGS"] = (
-        "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
-        + " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
-    )
+    xla_flags = [
+        "--xla_force_host_platform_device_count=4",
+        "--xla_backend_optimization_level=0",
+        "--xla_cpu_parallel_codegen_split_count=1",
+    ]
+    if metadata.version("jaxlib").startswith("0.10."):
+        xla_flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join(xla_flags)
+    os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+    # Each worker has one core, which idle threads would spend spinning.
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import hypothesis
 import jax
 import pytest
+from filelock import FileLock
 
 import flax_embed as fe
-from support import QUICK, story, tiny_tokenizer
+from support import QUICK, on_one_device, story, tiny_tokenizer
 
+# Imports and JAX's caches hold millions of objects, which every full collection would visit.
+gc.set_threshold(100_000)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile(
     "quick", max_examples=30, deadline=None, derandomize=True, database=None
 )
 hypothesis.settings.load_profile("quick")
 
+collect_ignore = ["startup"]
+
+# Tests of whole commands see one device, unless they are marked `devices`. Simulated devices
+# each repeat the optimiser's work, so four make a step three times as dear.
+COMMAND_TESTS = (
+    "tests/_base/test_buckets.py",
+    "tests/cli/",
+    "tests/diagnostics/",
+    "tests/jobs/",
+    "tests/runner/",
+    "tests/test_experiments.py",
+    "tests/test_scripts.py",
+)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    if not item.nodeid.startswith(COMMAND_TESTS) or item.get_closest_marker("devices"):
+        return (yield)
+    with on_one_device():
+        return (yield)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collect_garbage():
+    """Frees what a module's tests left behind, and spares later collections the rest."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """A temporary folder that all workers of this session see."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(tmp_path_factory, shared_folder):
     os.environ["FLAX_EMBED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    own = tmp_path_factory.getbasetemp()
-    all_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
-    jax.config.update("jax_compilation_cache_dir", str(all_workers / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    jax.config.update("jax_compilation_cache_dir", str(shared_folder / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture
@@ -63,15 +114,31 @@ def tokenizer():
 
 
 @pytest.fixture(scope="session")
-def corpus(tmp_path_factory):
-    path = tmp_path_factory.mktemp("corpus") / "story.txt"
-    path.write_text("\n".join(story(400)), encoding="utf-8")
+def build_once(shared_folder):
+    """Returns `path(name, build)`. The first worker to ask for a name calls `build` on its path."""
+
+    def path(name, build):
+        built = shared_folder / name / name
+        with FileLock(shared_folder / f"{name}.lock"):
+            if not built.parent.exists():
+                built.parent.mkdir()
+                try:
+                    build(built)
+                except BaseException:
+                    shutil.rmtree(built.parent)
+                    raise
+        return built
+
     return path
 
 
 @pytest.fixture(scope="session")
-def run(tmp_path_factory, corpus):
-    """A finished run. Tests that write to it work on a copy."""
-    out = tmp_path_factory.mktemp("run") / "run"
-    fe.train(corpus, out, **QUICK | {"steps": 60})
-    return out
+def corpus(build_once):
+    return build_once("story.txt", lambda path: path.write_text("\n".join(story(400))))
+
+
+@pytest.fixture(scope="session")
+def run(build_once, corpus):
+    """A finished run, trained on one device. Tests that write to it work on a copy."""
+    with on_one_device():
+        return build_once("run", lambda out: fe.train(corpus, out, **QUICK | {"steps": 60}))

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -93,13 +94,24 @@ def flags(settings):
     return [word for k, v in settings.items() for word in words(k.replace("_", "-"), v)]
 
 
+@contextmanager
+def on_one_device():
+    """Has JAX list only its first device."""
+    first = jax.devices()[0]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("devices", "local_devices"):
+            patch.setattr(jax, name, lambda *_, **__: [first])
+        for name in ("device_count", "local_device_count"):
+            patch.setattr(jax, name, lambda *_, **__: 1)
+        yield
+
+
 def launch(*arguments, devices=1, cwd=None, **variables):
-    """Starts Python in a process of its own."""
-    env = (
-        os.environ
-        | variables
-        | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("count=4", f"count={devices}")}
-    )
+    """Starts Python in a process of its own, which cannot import PyTorch."""
+    env = os.environ | variables
+    env["XLA_FLAGS"] = os.environ["XLA_FLAGS"].replace("count=4", f"count={devices}")
+    paths = [str(ROOT / "tests/startup"), env.get("PYTHONPATH")]
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, cwd=cwd, **pipes)
 

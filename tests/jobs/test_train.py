@@ -135,6 +135,7 @@ def test_a_foreign_or_busy_folder_is_refused_untouched(corpus, tmp_path):
         fe.train(corpus, tmp_path / "busy", **QUICK)
 
 
+@pytest.mark.devices
 @pytest.mark.usefixtures("no_compiling")
 @pytest.mark.parametrize(
     ("content", "settings", "message"),

@@ -26,7 +26,8 @@ import pytest
 from filelock import FileLock
 
 import flax_embed as fe
-from support import QUICK, on_one_device, story, tiny_tokenizer
+from flax_embed.encoder.config import SIZES
+from support import QUICK, SHRUNK, on_one_device, save_pruned_bert, story, tiny_tokenizer
 
 # Imports and JAX's caches hold millions of objects, which every full collection would visit.
 gc.set_threshold(100_000)
@@ -93,6 +94,12 @@ def strict():
 
 
 @pytest.fixture
+def shrunk(monkeypatch):
+    """Makes `size="tiny"` smaller still, which halves the cost of a run from scratch."""
+    monkeypatch.setitem(SIZES, "tiny", SHRUNK)
+
+
+@pytest.fixture
 def cudnn_calls(monkeypatch):
     """Has JAX's own attention stand in for cuDNN's, and lists the number of keys in each call."""
     own, calls = jax.nn.dot_product_attention, []
@@ -142,3 +149,9 @@ def run(build_once, corpus):
     """A finished run, trained on one device. Tests that write to it work on a copy."""
     with on_one_device():
         return build_once("run", lambda out: fe.train(corpus, out, **QUICK | {"steps": 60}))
+
+
+@pytest.fixture(scope="session")
+def pruned_bert(build_once):
+    """BERT-Tiny with only the tokens that `story` needs, and single letters."""
+    return build_once("pruned-bert", save_pruned_bert)

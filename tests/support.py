@@ -1,7 +1,9 @@
 """Builders that several test files share."""
 
+import json
 import os
 import random
+import string
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -11,6 +13,8 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file, save_file
 from tokenizers import normalizers
 
 import flax_embed as fe
@@ -21,6 +25,15 @@ from flax_embed.text.tokenizers.tokenizer import BERT_SPECIAL_TOKENS, wordpiece_
 ROOT = Path(__file__).parent.parent
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 ON_CPU = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Runs a CPU's own kernels.")
+SHRUNK = (1, 64)
+"""Layers and width to put in place of `tiny`'s, for tests that any model would pass."""
+SHRUNK_COMMAND = f"""
+from flax_embed import cli
+from flax_embed.encoder.config import SIZES
+
+SIZES["tiny"] = {SHRUNK}
+cli.main()
+"""
 QUICK = {
     "steps": 6,
     "max_length": 32,
@@ -71,6 +84,28 @@ def small_encoder(arch="modern", *, dtype="float32", noise=0.1, **changes):
     )
     nnx.update(encoder, shaken)
     return encoder
+
+
+def save_pruned_bert(folder):
+    """Saves BERT-Tiny without most of its embedding table, which is nine tenths of its weights."""
+    names = ["config.json", "vocab.txt", "model.safetensors"]
+    config, vocabulary, weights = (Path(hf_hub_download(BERT_TINY, name)) for name in names)
+    tokens = vocabulary.read_text(encoding="utf-8").removesuffix("\n").split("\n")
+    subwords = {i for ids in fe.Tokenizer.load(BERT_TINY).encode(story(400)) for i in ids}
+    characters = {*string.ascii_lowercase, *string.punctuation}
+    kept = [
+        i
+        for i, token in enumerate(tokens)
+        if i in subwords or token in BERT_SPECIAL_TOKENS or token.removeprefix("##") in characters
+    ]
+    folder.mkdir()
+    settings = json.loads(config.read_text()) | {"vocab_size": len(kept)}
+    (folder / config.name).write_text(json.dumps(settings))
+    (folder / vocabulary.name).write_text("\n".join(tokens[i] for i in kept))
+    pruned = {
+        name: x[kept] if len(x) == len(tokens) else x for name, x in load_file(weights).items()
+    }
+    save_file(pruned, folder / weights.name, metadata={"format": "pt"})
 
 
 def batch_of(rows, length):

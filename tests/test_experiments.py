@@ -63,6 +63,7 @@ def inputs(tmp_path_factory, tokenizer):
 
 
 @pytest.mark.parametrize("name", findings.sections())
+@pytest.mark.usefixtures("shrunk")
 def test_a_question_fills_each_of_its_tables(name, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(inputs)
     arguments, only = QUESTIONS[name]

@@ -2,29 +2,46 @@
 
 import re
 import runpy
+import sys
 
 import jax
 import pytest
 
 import flax_embed as fe
 from flax_embed._base.hardware import Hardware
+from flax_embed.encoder.config import SIZES
 from support import ROOT, output_of
 
 
+@pytest.fixture
+def run_script(monkeypatch, capsys):
+    """Runs a script as `__main__` in this process, and returns what it printed."""
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "scripts" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.devices
 @pytest.mark.parametrize("script", ["own_model.py", "own_model_pmap.py"])
-def test_own_model_learns_to_name_the_neighbour(script):
-    assert float(output_of(ROOT / "scripts" / script, devices=4).split()[-1]) < 0.1
+def test_own_model_learns_to_name_the_neighbour(run_script, script):
+    assert float(run_script(script).split()[-1]) < 0.1
 
 
-def test_train_mlm_beats_the_unigram_loss(corpus, tmp_path):
-    out = output_of(ROOT / "scripts/train_mlm.py", corpus, tmp_path, "--steps", 40)
+def test_train_mlm_beats_the_unigram_loss(run_script, corpus, tmp_path, monkeypatch):
+    monkeypatch.setitem(SIZES, "tiny", (1, 128))
+    out = run_script("train_mlm.py", corpus, tmp_path, "--steps", 20)
     loss, unigram = map(float, re.findall(r"loss ([\d.]+)", out)[-2:])
     assert loss < unigram - 1
     assert fe.load(tmp_path).config.features == 128
 
 
 def test_a_run_killed_at_random_moments_ends_with_the_same_bits(corpus):
-    arguments = ("--kills", 3, "--steps", 90, "--corpus", corpus)
+    arguments = ("--kills", 3, "--steps", 20, "--corpus", corpus)
     assert output_of(ROOT / "scripts/kill_test.py", *arguments).endswith("identical\n")
 
 
@@ -44,10 +61,11 @@ def test_examples_in_the_docs(page, tmp_path, monkeypatch):
     exec(compile("\n".join(examples), page, "exec"), {})
 
 
-def test_an_accelerator_s_recipe_leaves_the_unigram_plateau(corpus, tmp_path):
+@pytest.mark.usefixtures("shrunk")
+def test_an_accelerator_s_recipe_leaves_the_unigram_plateau(run_script, corpus, tmp_path):
     (config := tmp_path / "short.toml").write_text("max_length = 32\nbatch_size = 8\nsize = 'tiny'")
     arguments = (corpus, tmp_path / "run", "--steps", 30, "--config", config)
-    out = output_of(ROOT / "scripts/accelerator_recipe.py", *arguments)
+    out = run_script("accelerator_recipe.py", *arguments)
     loss, unigram = map(float, re.findall(r"loss ([\d.]+)", out)[-2:])
     assert loss < unigram - 1
 

@@ -8,7 +8,7 @@ import pytest
 
 import flax_embed as fe
 from flax_embed import cli
-from support import QUICK, flags, launch, output_of
+from support import QUICK, SHRUNK_COMMAND, flags, launch, output_of
 
 
 @pytest.fixture
@@ -35,6 +35,7 @@ def test_help_and_import_do_not_start_jax():
     assert out.endswith("False\n")
 
 
+@pytest.mark.usefixtures("shrunk")
 def test_train_prints_one_json_object_or_a_summary(command, corpus, tmp_path):
     status, out, err = command("train", corpus, "--out", tmp_path, *flags(QUICK), "--json")
     result = json.loads(out)
@@ -74,17 +75,8 @@ def test_using_a_model(command, run, corpus, tmp_path):
 
 def test_labels_stay_text_in_the_terminal(command, run, tmp_path):
     (tmp_path / "a.csv").write_text("text,label\n" + "cat,[/bold]\x1b[2J\ndog,b\n" * 9)
-    command(
-        "finetune",
-        run,
-        tmp_path / "a.csv",
-        "--out",
-        tmp_path / "out",
-        "--steps",
-        30,
-        "--learning-rate",
-        1e-3,
-    )
+    settings = flags({"steps": 15, "eval_every": 15, "learning_rate": 1e-3, "report": False})
+    command("finetune", run, tmp_path / "a.csv", "--out", tmp_path / "out", *settings)
     assert command("predict", tmp_path / "out", tmp_path / "a.csv")[1] == "[/bold]\\x1b[2J\nb\n" * 9
 
 
@@ -111,7 +103,7 @@ def test_a_mistake_is_one_line_and_status_2(command, tmp_path, monkeypatch, argu
 
 def test_sigterm_saves_and_exits(corpus, tmp_path):
     settings = flags(QUICK | {"steps": 100_000})
-    process = launch("-m", "flax_embed", "train", corpus, *settings, "--out", tmp_path)
+    process = launch("-c", SHRUNK_COMMAND, "train", corpus, *settings, "--out", tmp_path)
     log = tmp_path / "metrics.jsonl"
     while process.poll() is None and not (log.exists() and log.read_text()):
         time.sleep(0.01)
@@ -121,10 +113,11 @@ def test_sigterm_saves_and_exits(corpus, tmp_path):
     assert (process.returncode, (tmp_path / f"checkpoints/{stopped_at}").is_dir()) == (130, True)
 
 
-def test_demo_trains_on_the_shipped_text(tmp_path):
-    out = output_of(
-        "-m", "flax_embed", "demo", "--language", "chinese", "--minutes", 0.02, cwd=tmp_path
-    )
+@pytest.mark.usefixtures("shrunk")
+def test_demo_trains_on_the_shipped_text(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, out, err = command("demo", "--language", "chinese", "--minutes", 0.001)
+    assert status == 0, err
     assert "君[MASK]不器。  →" in out
     assert fe.load(tmp_path / "runs/demo-chinese").tokenizer.id("君") is not None
 

@@ -31,17 +31,29 @@ def test_a_healthy_run_gets_no_warning(run):
     ("settings", "check"),
     [
         ({"positions": "none"}, "dead_positions"),
-        ({"steps": 300, "learning_rate": 1e-9}, "plateau"),
         (
-            {"steps": 30, "warmup_steps": 30, "learning_rate": 30.0, "embedding_rate": 0.0}
-            | {"optimizer": "adamw", "weight_decay": 0.0, "freeze": "attention|up|down|gate"},
-            "exploding_gradients",
+            {
+                "steps": 300,
+                "learning_rate": 1e-9,
+                "optimizer": "adamw",
+                "log_every": 100,
+                "batch_size": 1,
+            },
+            "plateau",
         ),
     ],
 )
+@pytest.mark.usefixtures("shrunk")
 def test_a_fault_in_the_settings(corpus, tmp_path, caplog, settings, check):
     fe.train(corpus, tmp_path, **QUICK | settings)
     assert check in warned(tmp_path, caplog)
+
+
+def test_a_learning_rate_that_explodes_the_gradients(corpus, tmp_path, caplog):
+    schedule = {"steps": 30, "warmup_steps": 30, "learning_rate": 30.0, "embedding_rate": 0.0}
+    optimizer = {"optimizer": "adamw", "weight_decay": 0.0, "freeze": "attention|up|down|gate"}
+    fe.train(corpus, tmp_path, **QUICK | schedule | optimizer)
+    assert "exploding_gradients" in warned(tmp_path, caplog)
 
 
 def test_a_layer_that_blocks_the_table_s_gradient(run, corpus, tmp_path, caplog):
@@ -52,6 +64,7 @@ def test_a_layer_that_blocks_the_table_s_gradient(run, corpus, tmp_path, caplog)
     assert "dead_gradients" in warned(tmp_path / "run", caplog)
 
 
+@pytest.mark.usefixtures("shrunk")
 def test_memorising_a_small_text(tmp_path, caplog):
     """The words come in random order, so all that can be learned of it is false elsewhere."""
     words = story(1)[0].split()

@@ -77,9 +77,11 @@ def test_a_corpus_splits_without_loss_or_overlap(tmp_path, lines):
     assert len(held) == pytest.approx(lines / 20, abs=1, rel=0.1)
 
 
-def test_adapting_saves_tokens_lowers_the_loss_and_opens_in_transformers(corpus, tmp_path):
-    settings = QUICK | {"steps": 30, "learning_rate": 1e-3}
-    result = fe.adapt(BERT_TINY, corpus, tmp_path, **settings)
+def test_adapting_saves_tokens_lowers_the_loss_and_opens_in_transformers(
+    pruned_bert, corpus, tmp_path
+):
+    settings = QUICK | {"steps": 30, "learning_rate": 1e-3, "log_every": 15, "eval_every": 15}
+    result = fe.adapt(pruned_bert, corpus, tmp_path, **settings)
     assert {entry["token"] for entry in result["neighbours"]} == {
         "purrs",
         "barks",
@@ -91,10 +93,10 @@ def test_adapting_saves_tokens_lowers_the_loss_and_opens_in_transformers(corpus,
     assert result["after"]["tokens_per_word"] == 8 / 7 < result["before"]["tokens_per_word"]
     assert result["after"]["fair_loss"] < result["before"]["fair_loss"] - result["margin"]
     assert_matches_transformers(fe.load(tmp_path), tmp_path, story(2), relative=True)
-    assert fe.adapt(BERT_TINY, corpus, tmp_path, **settings)["after"] == result["after"]
+    assert fe.adapt(pruned_bert, corpus, tmp_path, **settings)["after"] == result["after"]
     before = files_in(tmp_path)
     with pytest.raises(fe.InputError, match="holds a trained run"):
-        fe.adapt(BERT_TINY, corpus, tmp_path, steps=0)
+        fe.adapt(pruned_bert, corpus, tmp_path, steps=0)
     assert files_in(tmp_path) == before
 
 
@@ -124,7 +126,7 @@ def test_new_rows_train_alone_first_and_longer_positions_get_a_warning(run, tmp_
 
     caplog.clear()
     (tmp_path / "a.txt").write_text(("the cat in the barnyard " * 300 + "\n") * 4)
-    fe.adapt(run, tmp_path / "a.txt", tmp_path / "few but long", **settings)
+    fe.adapt(run, tmp_path / "a.txt", tmp_path / "few but long", **settings | {"steps": 1})
     assert "too few" not in caplog.text
 
 
@@ -148,6 +150,7 @@ def test_the_embedding_warmup_slows_old_rows_and_never_new_ones(factor, rate):
         np.testing.assert_allclose(updates["embed"]["embedding"], [[-old_rate], [-3]], rtol=1e-4)
 
 
+@pytest.mark.usefixtures("shrunk")
 def test_tokenizer_job_reports_its_fit_and_serves_train(corpus, tmp_path):
     (tmp_path / "terms.txt").write_text("in the")
     result = fe.learn_tokenizer(corpus, tmp_path / "tok", kind="bpe", terms=tmp_path / "terms.txt")

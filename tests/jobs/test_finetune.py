@@ -9,9 +9,10 @@ import flax_embed as fe
 from flax_embed.cli import app, terminal
 from flax_embed.hub.sentence import SentenceRules
 from reference import PAIR, assert_matches_transformers, open_in_transformers
-from support import BERT_TINY, QUICK, SOUNDS, flags, story
+from support import BERT_TINY, QUICK, SOUNDS, flags, small_encoder, story
 
-FAST = {"steps": 40, "learning_rate": 1e-3, "precision": "float32"}
+FAST = {"steps": 40, "learning_rate": 1e-3, "precision": "float32", "batch_size": 4}
+SCORED_ONCE = FAST | {"eval_every": 40, "dropout": 0.0, "report": False}
 LINES = story(120)
 
 
@@ -40,11 +41,12 @@ def test_a_classifier_keeps_its_label_names_and_its_best_step(run, tmp_path):
     }
 
 
-def test_regression_on_pairs(tmp_path):
+def test_regression_on_pairs(pruned_bert, tmp_path):
     scores = {animal: index / 2 for index, animal in enumerate(SOUNDS)}
     rows = [{"sentence1": "a", "sentence2": line, "score": scores[line[4:7]]} for line in LINES]
     data = write(tmp_path / "a.jsonl", rows)
-    assert fe.finetune(BERT_TINY, data, tmp_path / "out", valid=data, **FAST)["spearman"] > 0.9
+    result = fe.finetune(pruned_bert, data, tmp_path / "out", valid=data, **SCORED_ONCE)
+    assert result["spearman"] > 0.9
     theirs, tokenizer = open_in_transformers(tmp_path / "out", "regression")
     with torch.no_grad():
         expected = theirs(**tokenizer("a", LINES[0], return_tensors="pt")).logits.item()
@@ -53,7 +55,7 @@ def test_regression_on_pairs(tmp_path):
     ]
 
 
-def test_tags_come_back_with_offsets_even_past_the_model_s_length(tmp_path):
+def test_tags_come_back_with_offsets_even_past_the_model_s_length(pruned_bert, tmp_path):
     def tagged(line):
         the, animal, sound, *rest = line.replace(".", " .").split()
         return "\n".join(
@@ -63,12 +65,8 @@ def test_tags_come_back_with_offsets_even_past_the_model_s_length(tmp_path):
     (tmp_path / "a.conll").write_text(
         "\n\n".join("today O\n. O\n" * (i % 7) + tagged(line) for i, line in enumerate(LINES))
     )
-    assert (
-        fe.finetune(BERT_TINY, tmp_path / "a.conll", tmp_path / "out", **FAST | {"eval_every": 40})[
-            "f1"
-        ]
-        == 1
-    )
+    result = fe.finetune(pruned_bert, tmp_path / "a.conll", tmp_path / "out", **SCORED_ONCE)
+    assert result["f1"] == 1
     model = fe.load(tmp_path / "out", max_length=20)
     text = "Thé   Owl-x  hoots in the wood today. The cow-x moos in the barn today."
     found, nothing = model.predict([text, ""])
@@ -95,9 +93,9 @@ def test_labels_that_cannot_be_learned_are_refused(run, tmp_path, train, valid, 
 
 
 def test_a_sentence_model_that_is_trained_further_does_not_pass_for_one(
-    run, corpus, tmp_path, capsys, monkeypatch
+    tokenizer, corpus, tmp_path, capsys, monkeypatch
 ):
-    model = fe.load(run)
+    model = fe.Model(small_encoder(num_layers=1), tokenizer)
     model.sentence = SentenceRules("cls", normalize=True, max_length=16)
     model.save(base := tmp_path / "base")
     data = write(tmp_path / "a.jsonl", [{"text": "a", "text_pair": c, "label": c} for c in "abab"])
@@ -111,9 +109,10 @@ def test_a_sentence_model_that_is_trained_further_does_not_pass_for_one(
         assert fe.load(out).sentence is None
 
 
+@pytest.mark.devices
 def test_a_new_bert_classifier_starts_from_the_stored_pooler(tmp_path):
     data = write(tmp_path / "a.jsonl", [{"text": "cat", "label": c} for c in "abab"])
-    fe.finetune(BERT_TINY, data, tmp_path / "out", steps=1, freeze="head/dense")
+    fe.finetune(BERT_TINY, data, tmp_path / "out", steps=1, freeze="head/dense", report=False)
     kernel = fe.load(tmp_path / "out").encoder.head.dense.kernel[...]
     np.testing.assert_array_equal(
         kernel.T, open_in_transformers(BERT_TINY, "none")[0].pooler.dense.weight.detach()

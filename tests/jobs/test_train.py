@@ -37,6 +37,7 @@ def test_a_run_learns_what_only_the_neighbour_tells(run):
     } == SOUNDS
 
 
+@pytest.mark.usefixtures("shrunk")
 def test_the_reported_losses_are_evaluate_s_and_a_count_by_hand(corpus, tmp_path):
     (tmp_path / "valid.txt").write_text("cat " * 99)
     result = fe.train(corpus, tmp_path / "run", valid=tmp_path / "valid.txt", **QUICK)
@@ -55,8 +56,10 @@ def test_transformers_opens_a_run(arch, corpus, tmp_path):
     fe.testing.assert_padding_row_untouched(model.encoder.embed.embedding[...], 0)
 
 
+@pytest.mark.usefixtures("shrunk")
 def test_stopping_and_resuming_changes_nothing(corpus, tmp_path):
     settings = QUICK | {"dropout": 0.1, "steps": 20, "whole_word": True}  # An epoch is 16 steps.
+    settings["eval_every"] = 10
     straight = fe.train(corpus, tmp_path / "straight", **settings)
 
     def crash_at(step):
@@ -81,17 +84,20 @@ def test_stopping_and_resuming_changes_nothing(corpus, tmp_path):
     assert losses(tmp_path / "broken") == losses(tmp_path / "straight")
 
 
-def test_raising_the_steps_equals_a_longer_run_and_repeating_does_nothing(run, corpus, tmp_path):
+@pytest.mark.usefixtures("shrunk")
+def test_raising_the_steps_equals_a_longer_run_and_repeating_does_nothing(corpus, tmp_path):
+    fe.train(corpus, run := tmp_path / "run", **QUICK | {"steps": 20})
     copy = shutil.copytree(run, tmp_path / "copy")
-    assert fe.train(corpus, copy).resumed_from == 60
+    assert fe.train(corpus, copy).resumed_from == 20
     assert weights(copy) == weights(run)
-    assert fe.train(corpus, copy, steps=70, precision="float32").resumed_from == 36
-    fe.train(corpus, tmp_path / "long", config=run / "run.toml", steps=70, warmup_steps=3)
+    assert fe.train(corpus, copy, steps=32, precision="float32").resumed_from == 12
+    fe.train(corpus, tmp_path / "long", config=run / "run.toml", steps=32, warmup_steps=1)
     assert weights(copy) == weights(tmp_path / "long")
 
 
+@pytest.mark.usefixtures("shrunk")
 def test_minutes_become_a_fixed_step_count(corpus, tmp_path):
-    settings = QUICK | {"steps": None, "minutes": 0.005}
+    settings = QUICK | {"steps": None, "minutes": 0.002}
     steps = fe.train(corpus, tmp_path / "timed", **settings).steps
     assert tomllib.loads((tmp_path / "timed/run.toml").read_text())["settings"]["steps"] == steps
     assert fe.train(corpus, tmp_path / "timed", **settings).resumed_from == steps
@@ -177,6 +183,7 @@ def test_bad_input_is_refused_before_compiling_and_leaves_nothing(
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.usefixtures("shrunk")
 def test_a_one_line_corpus_trains(tmp_path):
     (tmp_path / "a.txt").write_text("学而时习之，不亦说乎？", encoding="utf-8")
     assert np.isfinite(fe.train(tmp_path / "a.txt", tmp_path / "run", **QUICK).valid_loss)
@@ -202,18 +209,19 @@ def test_layer_and_table_settings_reach_the_model_from_toml(corpus, tmp_path):
     np.testing.assert_allclose(np.linalg.norm(embed.embedding[...][ids], axis=1), [1, 2], rtol=1e-5)
 
 
-def test_continuing_a_pretrained_model_lowers_its_loss_and_slows_its_table(tmp_path):
+@pytest.mark.devices
+def test_continuing_a_pretrained_model_lowers_its_loss_and_slows_its_table(pruned_bert, tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(story(200)))
     result = fe.train(
         tmp_path / "a.txt",
         tmp_path / "run",
         valid=tmp_path / "a.txt",
-        from_model=BERT_TINY,
+        from_model=pruned_bert,
         **QUICK,
     )
-    assert result.valid_loss < fe.evaluate(BERT_TINY, tmp_path / "a.txt")["loss"] - 0.3
+    assert result.valid_loss < fe.evaluate(pruned_bert, tmp_path / "a.txt")["loss"] - 0.3
     before, after = (
-        surgery.weights(fe.load(source).encoder) for source in (BERT_TINY, tmp_path / "run")
+        surgery.weights(fe.load(source).encoder) for source in (pruned_bert, tmp_path / "run")
     )
     moved = jax.tree.map(lambda a, b: float(np.abs(np.asarray(a) - b).max()), before, after)
     assert moved["embed/embedding"] / moved["layers/0/up/kernel"] == pytest.approx(0.1, rel=0.2)

@@ -34,7 +34,9 @@ def largest_file(size):
 def test_a_model_is_replaced_whole_wherever_the_writer_dies(
     tokenizer, tmp_path, monkeypatch, pooled
 ):
-    old, new = (fe.Model(small_encoder(arch), tokenizer) for arch in ("bert", "modern"))
+    old, new = (
+        fe.Model(small_encoder(arch, num_layers=1), tokenizer) for arch in ("bert", "modern")
+    )
     new.add_tokens(["zebra"])
     (old, new)[pooled].sentence = SentenceRules("cls", True, 16)
 
@@ -83,14 +85,16 @@ def test_a_full_disk_leaves_no_token_cache(tokenizer, corpus, tmp_path, monkeypa
     np.testing.assert_array_equal(fe.tokenize(fe.Corpus(corpus), tokenizer).ids, expected)
 
 
-def test_a_run_goes_on_after_a_damaged_checkpoint_and_a_full_disk(run, corpus, tmp_path, caplog):
-    copy, settings = shutil.copytree(run, tmp_path / "copy"), QUICK | {"steps": 60}
+@pytest.mark.usefixtures("shrunk")
+def test_a_run_goes_on_after_a_damaged_checkpoint_and_a_full_disk(corpus, tmp_path, caplog):
+    fe.train(corpus, run := tmp_path / "run", **QUICK)
+    copy = shutil.copytree(run, tmp_path / "copy")
     (copy / "model.safetensors").unlink()
-    max((copy / "checkpoints/60").rglob("*"), key=lambda p: p.stat().st_size).write_bytes(b"")
-    with largest_file(200_000), pytest.raises(OSError, match="Could not save step 60"):
-        fe.train(corpus, copy, **settings)
+    max((copy / "checkpoints/6").rglob("*"), key=lambda p: p.stat().st_size).write_bytes(b"")
+    with largest_file(50_000), pytest.raises(OSError, match="Could not save step 6"):
+        fe.train(corpus, copy, **QUICK)
     assert "Skipping a damaged checkpoint" in caplog.text
-    assert fe.train(corpus, copy, **settings).resumed_from == 36
+    assert fe.train(corpus, copy, **QUICK).resumed_from == 4
     assert (copy / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
 
 

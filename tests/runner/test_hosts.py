@@ -8,7 +8,7 @@ import pytest
 
 import flax_embed as fe
 from flax_embed.training.metrics import read_metrics
-from support import QUICK, flags, launch
+from support import QUICK, SHRUNK_COMMAND, flags, launch
 
 SETTINGS = QUICK | {"steps": 10, "dropout": 0.1, "micro_batches": 2, "eval_every": 10}
 
@@ -19,7 +19,7 @@ def free_address():
 
 
 def start(corpus, out, **settings):
-    command = ["-m", "flax_embed", "train", corpus, "--out", out, "--json"]
+    command = ["-c", SHRUNK_COMMAND, "train", corpus, "--out", out, "--json"]
     shared = flags(settings | {"coordinator": free_address(), "processes": 2})
     return [
         launch(*command, *shared, "--process-id", i, devices=2, OPENBLAS_NUM_THREADS=str(i + 1))
@@ -36,6 +36,8 @@ def finish(processes):
     return [process.returncode for process in processes], *zip(*outputs, strict=True)
 
 
+@pytest.mark.devices
+@pytest.mark.usefixtures("shrunk")
 def test_two_processes_train_stop_together_and_resume_as_one_would(corpus, tmp_path):
     one = fe.train(corpus, tmp_path / "one", **SETTINGS)
     processes = start(corpus, tmp_path / "two", mesh="fsdp=2,vocab=2", **SETTINGS)

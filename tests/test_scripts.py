@@ -45,6 +45,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(corpus):
     assert output_of(ROOT / "scripts/kill_test.py", *arguments).endswith("identical\n")
 
 
+@pytest.mark.devices
 @pytest.mark.parametrize(
     "page",
     [
@@ -61,7 +62,6 @@ def test_examples_in_the_docs(page, tmp_path, monkeypatch):
     exec(compile("\n".join(examples), page, "exec"), {})
 
 
-@pytest.mark.usefixtures("shrunk")
 def test_an_accelerator_s_recipe_leaves_the_unigram_plateau(run_script, corpus, tmp_path):
     (config := tmp_path / "short.toml").write_text("max_length = 32\nbatch_size = 8\nsize = 'tiny'")
     arguments = (corpus, tmp_path / "run", "--steps", 30, "--config", config)
@@ -70,6 +70,7 @@ def test_an_accelerator_s_recipe_leaves_the_unigram_plateau(run_script, corpus, 
     assert loss < unigram - 1
 
 
+@pytest.mark.devices
 def test_the_step_compiled_for_a_gpu_has_the_defaults_of_train(corpus, monkeypatch):
     script = runpy.run_path(ROOT / "scripts/compile_for_gpu.py")
     hardware = Hardware(jax.devices(), "gpu", "bfloat16", script["MEMORY"])

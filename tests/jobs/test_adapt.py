@@ -77,6 +77,7 @@ def test_a_corpus_splits_without_loss_or_overlap(tmp_path, lines):
     assert len(held) == pytest.approx(lines / 20, abs=1, rel=0.1)
 
 
+@pytest.mark.devices
 def test_adapting_saves_tokens_lowers_the_loss_and_opens_in_transformers(
     pruned_bert, corpus, tmp_path
 ):
@@ -101,22 +102,21 @@ def test_adapting_saves_tokens_lowers_the_loss_and_opens_in_transformers(
 
 
 def test_new_rows_train_alone_first_and_longer_positions_get_a_warning(run, tmp_path, caplog):
+    tokenizer = fe.Tokenizer.load(run)
+    encoder = small_encoder(vocab_size=tokenizer.size, num_layers=1)
+    fe.Model(encoder, tokenizer).save(base := tmp_path / "base")
     (tmp_path / "a.txt").write_text("the cat in the barnyard\n" * 60)
     settings = QUICK | {"new_rows_steps": 6, "max_length": 48}
     for name, steps in (("extended", 0), ("staged", 6)):
-        assert (
-            fe.adapt(run, tmp_path / "a.txt", tmp_path / name, **settings | {"steps": steps})[
-                "new_tokens"
-            ]
-            == 1
-        )
+        result = fe.adapt(base, tmp_path / "a.txt", tmp_path / name, **settings | {"steps": steps})
+        assert result["new_tokens"] == 1
     before, after = (
         surgery.weights(fe.load(tmp_path / name).encoder) for name in ("extended", "staged")
     )
     moved = {
         path: np.unique(np.nonzero(before[path] != after[path])[0]).tolist() for path in before
     }
-    new = [fe.load(run).tokenizer.size]
+    new = [tokenizer.size]
     assert {path: rows for path, rows in moved.items() if rows} == {
         "embed/embedding": new,
         "head/bias": new,
@@ -126,7 +126,7 @@ def test_new_rows_train_alone_first_and_longer_positions_get_a_warning(run, tmp_
 
     caplog.clear()
     (tmp_path / "a.txt").write_text(("the cat in the barnyard " * 300 + "\n") * 4)
-    fe.adapt(run, tmp_path / "a.txt", tmp_path / "few but long", **settings | {"steps": 1})
+    fe.adapt(base, tmp_path / "a.txt", tmp_path / "few but long", **settings | {"steps": 1})
     assert "too few" not in caplog.text
 
 

@@ -19,7 +19,7 @@ _HELD_OUT_CHARACTERS = 200_000  # So few that `adapt` scores all of them, under 
 def _neighbours(tokenizer: fe.Tokenizer, words: list[str], vectors: Path) -> dict[str, list[str]]:
     """Names the tokenizer's words that lie nearest to each of `words`, if it has a vector."""
     names, table = fe.read_word_vectors(vectors)
-    units = dict(zip(names, np.asarray(fe.ops.unit_length(table)), strict=True))  # type: ignore[arg-type]
+    units = dict(zip(names, np.asarray(fe.ops.unit_length(table)), strict=True))
     known = [word for word in tokenizer.words() if word is not None and word in units]
     rows = np.array([units[word] for word in known])
     return {

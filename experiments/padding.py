@@ -1,14 +1,12 @@
 """Does it matter that padding stays out of the loss, and that its row stays at zero?
 
-`fe.train` fills its rows, so this has a loop of its own, on rows that are cut short at random.
+`fe.train` fills its sequences, so this has a loop of its own, which cuts them short at random.
 """
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flax import nnx
 
 import flax_embed as fe
 from experiments import models, runner
@@ -23,7 +21,7 @@ VARIANTS: runner.Variants = {
 
 
 def _padded(batch: fe.Batch, pad_id: int, rng: np.random.Generator, *, counted: bool) -> fe.Batch:
-    """Pads up to half of each row. Where padding is `counted`, it is a target like any token."""
+    """Pads up to half of each sequence. Padding that is `counted` is a target like any token."""
     rows, length = batch.rows.ids.shape
     ends = rng.integers(length // 2, length, (rows, 1), endpoint=True)
     real, real_target = np.arange(length) < ends, batch.targets < ends
@@ -42,31 +40,22 @@ def question(
     length: int = 64,
     vocab_size: int = 4096,
 ) -> None:
-    """Trains on rows of which a quarter is padding, and scores real tokens only."""
-    tokenizer = fe.corpus_tokenizer(fe.Corpus(corpus), vocab_size)
-    text, _ = models.split(corpus, tokenizer)
-    packed, table_init = fe.PackedText(text, tokenizer, length), fe.from_contexts(text.sample())
-    sizes: dict[str, Any] = {"size": size, "vocab_size": tokenizer.size, "max_length": length}
-    config = fe.EncoderConfig.preset(padding_id=tokenizer.pad_id, **sizes)
-    schedule = fe.optim.warmup_stable_decay(2e-3 * (128 / config.features) ** 0.5, steps)
-    optimizer = fe.optim.embedding_groups(schedule, optimizer="muon", embedding_rate=0.75)
+    """Trains on sequences of which a quarter is padding, and scores real tokens only."""
+    settings: dict[str, Any] = {"size": size, "max_length": length, "vocab_size": vocab_size}
 
     def measure(seed: int, trained: bool = False, counted: bool = False) -> Figures:
-        encoder = fe.Encoder(config, embedding_init=table_init, rngs=nnx.Rngs(seed))
-        fe.start_at_unigram(encoder, text.counts)
-        fe.start_at_neighbours(encoder)
-        rng = np.random.default_rng(seed)
+        setup = fe.prepare(corpus, steps=steps, seed=seed, muon_head=False, **settings)
+        model, rng = setup.model(), np.random.default_rng(seed)
+        pad_id, layer = model.tokenizer.pad_id, model.encoder.embed
         if trained:
-            layer, row = encoder.embed, rng.spawn(1)[0].normal(0, 0.05, config.features)
-            layer.embedding[...] = layer.embedding[...].at[tokenizer.pad_id].set(row)
+            embedding = rng.spawn(1)[0].normal(0, 0.05, model.config.features)
+            layer.embedding[...] = layer.embedding[...].at[pad_id].set(embedding)
             layer.padding_id = None
-        trainer = fe.Trainer(encoder, optimizer, partial(fe.task_loss, negatives=1024), seed=seed)
-        for step in range(steps):
-            batch = fe.training_batch(
-                packed, step, batch_size=max(2048 // length, 1), rate=0.3, seed=seed
-            )
-            trainer.step(_padded(batch, tokenizer.pad_id, rng, counted=counted))
-        return {"loss": models.score(fe.Model(trainer.whole_model(), tokenizer), corpus)["loss"]}
+        trainer = setup.trainer(model.encoder)
+        for step, rate in enumerate(setup.plan.loop().rates()):
+            trainer.step(_padded(setup.batch(step), pad_id, rng, counted=counted), rate)
+        model.encoder = trainer.whole_model()
+        return {"loss": models.score(model, corpus)["loss"]}
 
     lab.compare("padding", measure, VARIANTS, "loss")
 

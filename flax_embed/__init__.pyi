@@ -1,3 +1,4 @@
+from . import embedding as embedding
 from . import init as init
 from . import linen as linen
 from . import monitors as monitors
@@ -7,6 +8,7 @@ from . import positions as positions
 from . import tables as tables
 from . import testing as testing
 from ._base.compute import Compute as Compute
+from ._base.errors import DivergedError as DivergedError
 from ._base.errors import InputError as InputError
 from ._base.hardware import fastest_precision as fastest_precision
 from ._base.hardware import tune_process as tune_process
@@ -28,11 +30,12 @@ from .inference.model import load as load
 from .inference.scoring import score_tokens as score_tokens
 from .jobs.adapt import adapt as adapt
 from .jobs.doctor import doctor as doctor
-from .jobs.doctor import inspect as inspect
 from .jobs.evaluate import evaluate as evaluate
 from .jobs.finetune import finetune as finetune
+from .jobs.inspect import inspect as inspect
 from .jobs.learn_tokenizer import learn_tokenizer as learn_tokenizer
 from .jobs.train import dry_run as dry_run
+from .jobs.train import prepare as prepare
 from .jobs.train import train as train
 from .text.corpus import Corpus as Corpus
 from .text.tokenizers.tokenizer import Tokenizer as Tokenizer

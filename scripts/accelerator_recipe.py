@@ -34,7 +34,7 @@ def main() -> None:
 
     pretended = Hardware(jax.devices(), "gpu", "bfloat16", device_memory())
     settings = {"steps": args.steps, "attention": "plain", "log_every": 1, "report": False}
-    with mock.patch("flax_embed.jobs.train.start_devices", return_value=pretended):
+    with mock.patch("flax_embed.runner.devices.start_devices", return_value=pretended):
         result = fe.train(args.corpus, args.out, config=args.config, progress=report, **settings)
     print(f"held-out loss {result.valid_loss:.3f}, unigram loss {result.unigram_loss:.3f}")
 

@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--size", nargs="+", default=["tiny", "mini", "base"])
     parser.add_argument("--length", type=int, nargs="+", default=[128])
     parser.add_argument("--tokens", type=int, default=2048, help="in a training step")
-    parser.add_argument("--vocabulary", type=int, default=30522, help="rows of the table")
+    parser.add_argument("--vocabulary", type=int, default=30522, help="size of the vocabulary")
     parser.add_argument("--dropout", type=float, help="for both sides; else each family's own")
     parser.add_argument("--offline", action="store_true", help="encode with random weights")
     parser.add_argument("--texts", type=int, default=3000, help="to encode")

@@ -8,6 +8,7 @@ It writes the optimised HLO, which `price_step.py` reads, and prints the step's 
 
 import argparse
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,13 @@ from tokenizers import normalizers
 import flax_embed as fe
 from flax_embed._base.hardware import Hardware, fastest_precision
 from flax_embed.data.tokenized import TokenizedText
-from flax_embed.jobs import starting
-from flax_embed.jobs.running import rehearse
-from flax_embed.jobs.settings import TrainSettings
-from flax_embed.jobs.train import from_scratch, training_course
+from flax_embed.runner import recipe
+from flax_embed.runner.opening import Run
+from flax_embed.runner.overrides import read_overrides
+from flax_embed.runner.preparation.pretraining import from_scratch
+from flax_embed.runner.run_folder import RunFolder
+from flax_embed.runner.setup import Setup
+from flax_embed.runner.tasks.masked_lm import MaskedLM
 from flax_embed.text.tokenizers.tokenizer import BERT_SPECIAL_TOKENS, wordpiece_backend
 
 TARGET = Path(__file__).with_name("h100.txtpb")
@@ -50,13 +54,14 @@ def stand_in_text(vocab_size: int) -> tuple[fe.Tokenizer, TokenizedText]:
     return tokenizer, TokenizedText(ids, np.array([0]), np.array([len(ids)]), counts)
 
 
-def planned_step(hardware: Hardware, vocab_size: int, **asked: Any) -> tuple[fe.Trainer, Any, Any]:
-    """Returns the trainer, a batch and the settings, decided by `train`'s own functions."""
+def planned_step(hardware: Hardware, vocab_size: int, **settings: Any) -> Setup[MaskedLM]:
+    """Returns what `train` would set up on this hardware, for a large corpus."""
     tokenizer, text = stand_in_text(vocab_size)
-    settings = from_scratch(TrainSettings.create(**asked), hardware)
-    config, settings = starting.new_config(settings, tokenizer)
-    settings, course = training_course(settings, tokenizer, text, text, hardware)
-    return rehearse(settings, config, course, hardware)
+    asked = read_overrides("train", **settings)
+    packed = fe.PackedText(text, tokenizer, recipe.sequence_length(asked, hardware).max_length)
+    task = MaskedLM(packed, text, recipe.masking(asked, hardware), seed=0)
+    with tempfile.TemporaryDirectory() as folder:
+        return from_scratch(Run(RunFolder(Path(folder), asked), hardware), task)
 
 
 def main() -> None:
@@ -79,15 +84,11 @@ def main() -> None:
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     jax.config.update("jax_platforms", "cpu")
     try:
-        trainer, batch, settings = planned_step(h100s(devices), **asked)
+        setup = planned_step(h100s(devices), **asked)
     except fe.InputError as error:
         parser.error(str(error))
-    print(
-        f"{settings.arch} {settings.size}: {settings.batch_size} × {settings.max_length} tokens, "
-        f"{settings.optimizer}, {settings.precision}, {settings.attention} attention, "
-        f"{settings.micro_batches} micro-batches, remat {settings.remat}, "
-        f"mesh {dict(trainer.mesh.shape)}"
-    )
+    print(", ".join(f"{name} {value}" for name, value in setup.plan.settings().items()))
+    trainer, batch = setup.trainer(), setup.batch(0)
     hlo.write_text(trainer.trace(batch).lower().compile().as_text() or "")
     for name, size in trainer.memory(batch).items():
         print(f"{name:26}{size / 1e9:7.2f} GB on each device")

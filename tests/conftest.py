@@ -26,11 +26,13 @@ import pytest
 from filelock import FileLock
 
 import flax_embed as fe
+from flax_embed._base.allocator import keep_freed_memory
 from flax_embed.encoder.config import SIZES
 from support import QUICK, SHRUNK, on_one_device, save_pruned_bert, story, tiny_tokenizer
 
 # Imports and JAX's caches hold millions of objects, which every full collection would visit.
 gc.set_threshold(100_000)
+keep_freed_memory()
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile(
     "quick", max_examples=30, deadline=None, derandomize=True, database=None
@@ -46,13 +48,7 @@ COMMAND_TESTS = (
     "tests/cli/",
     "tests/diagnostics/",
     "tests/jobs/",
-    "tests/runner/tasks/",
-    "tests/runner/test_faults.py",
-    "tests/runner/test_finished_runs.py",
-    "tests/runner/test_formats.py",
-    "tests/runner/test_hosts.py",
-    "tests/runner/test_run_data.py",
-    "tests/runner/test_stored_runs.py",
+    "tests/runner/",
     "tests/test_experiments.py",
     "tests/test_scripts.py",
 )

@@ -32,9 +32,11 @@ def test_own_model_learns_to_name_the_neighbour(run_script, script):
     assert float(run_script(script).split()[-1]) < 0.1
 
 
-def test_train_mlm_beats_the_unigram_loss(run_script, corpus, tmp_path, monkeypatch):
+@pytest.mark.parametrize("script", ["train_mlm.py", "../tests/fixtures/train_mlm-7775646.txt"])
+def test_train_mlm_beats_the_unigram_loss(run_script, script, corpus, tmp_path, monkeypatch):
+    """A released copy of the script stands for the programs that users made from it."""
     monkeypatch.setitem(SIZES, "tiny", (1, 128))
-    out = run_script("train_mlm.py", corpus, tmp_path, "--steps", 20)
+    out = run_script(script, corpus, tmp_path, "--steps", 20)
     loss, unigram = map(float, re.findall(r"loss ([\d.]+)", out)[-2:])
     assert loss < unigram - 1
     assert fe.load(tmp_path).config.features == 128
@@ -74,13 +76,14 @@ def test_an_accelerator_s_recipe_leaves_the_unigram_plateau(run_script, corpus, 
 def test_the_step_compiled_for_a_gpu_has_the_defaults_of_train(corpus, monkeypatch):
     script = runpy.run_path(ROOT / "scripts/compile_for_gpu.py")
     hardware = Hardware(jax.devices(), "gpu", "bfloat16", script["MEMORY"])
-    trainer, batch, settings = script["planned_step"](hardware, 1000)
-    assert trainer.model.compute == fe.Compute("bfloat16", "gpu", "cudnn")
+    setup = script["planned_step"](hardware, 1000)
+    batch = setup.batch(0)
+    assert setup.trainer().model.compute == fe.Compute("bfloat16", "gpu", "cudnn")
     assert (batch.rows.ids.shape, batch.targets.shape) == ((4 * 32, 512), (4 * 32, 153))
 
-    monkeypatch.setattr("flax_embed.jobs.train.start_devices", lambda _: hardware)
+    monkeypatch.setattr("flax_embed.runner.devices.start_devices", lambda _: hardware)
     monkeypatch.setattr(fe.Trainer, "memory", lambda *_: {})
-    assert fe.dry_run(corpus, batch_size=128)["settings"] == settings.decided()
+    assert fe.dry_run(corpus, batch_size=128)["settings"] == setup.plan.settings()
 
 
 HLO = """

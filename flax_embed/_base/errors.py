@@ -1,4 +1,4 @@
-"""The error that stands for a mistake in what the caller gave us."""
+"""The errors that callers catch, and checks that raise them."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,6 +7,10 @@ from typing import Any, get_args
 
 class InputError(ValueError):
     """A bad argument, file or folder. The command line prints it and exits with status 2."""
+
+
+class DivergedError(RuntimeError):
+    """Training stopped because its gradients were no longer finite. Its checkpoints are intact."""
 
 
 def check_choice(name: str, value: object, choices: Any) -> None:

@@ -9,7 +9,7 @@ Positions = Literal["learned", "sinusoidal", "rope", "alibi", "none"]
 # Where the members of a pair of columns sit: at `2i` and `2i + 1`, or `i` and `i + features / 2`.
 Layout = Literal["interleaved", "halves"]
 Extension = Literal["interpolate", "tile", "hierarchical"]
-# Positions that are computed, not looked up, can also simply run on.
+# Positions that are computed, not looked up, can also be extrapolated.
 Lengthening = Literal[Extension, "extrapolate"]
 Combine = Literal["add", "concat"]
 Segments = Literal["on", "frozen", "zeroed", "off"]

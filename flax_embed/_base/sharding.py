@@ -15,7 +15,7 @@ from flax_embed._base.trees import map_named
 
 MESH_AXES = ("data", "fsdp", "vocab")
 _LOGICAL_AXES: dict[str | None, tuple[str, ...]] = {
-    "rows": MESH_AXES,  # Every device encodes sequences of its own.
+    "batch": MESH_AXES,  # Every device encodes sequences of its own.
     "head_batch": ("data", "fsdp"),  # At the head, devices pool sequences and split the vocabulary.
     "vocabulary": ("vocab",),
     "weights": ("fsdp",),
@@ -110,7 +110,7 @@ def map_over_batch(function: Callable[..., Array]) -> Callable[..., Array]:
         mesh = split_mesh()
         if mesh is None or len(first) % mesh.size:
             return function(first, *rest)
-        return _on_shards(function, "rows")(first, *rest)
+        return _on_shards(function, "batch")(first, *rest)
 
     return split
 

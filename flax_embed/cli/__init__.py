@@ -8,14 +8,8 @@ import sys
 
 import typer
 
-from flax_embed._base.errors import InputError
-from flax_embed.cli import (
-    diagnostic_commands,
-    flags,
-    model_commands,
-    training_commands,
-    vocabulary_commands,
-)
+from flax_embed._base.errors import DivergedError, InputError
+from flax_embed.cli import diagnostic_commands, model_commands, terminal, training_commands
 
 app = typer.Typer(
     help="Train, adapt and use encoders in JAX. MODEL is a folder or a Hugging Face name.",
@@ -27,8 +21,8 @@ app = typer.Typer(
 for command in (
     training_commands.demo,
     training_commands.train,
-    vocabulary_commands.adapt,
-    vocabulary_commands.tokenizer,
+    training_commands.adapt,
+    training_commands.tokenizer,
     training_commands.finetune,
     model_commands.evaluate,
     model_commands.fill,
@@ -38,7 +32,7 @@ for command in (
     diagnostic_commands.inspect,
     model_commands.vectors,
 ):
-    app.command()(flags.checked(command))
+    app.command()(command)
 
 
 def main() -> None:
@@ -49,8 +43,6 @@ def main() -> None:
         os.dup2(2, 1)
     try:
         app(prog_name="flax-embed")
-    except (InputError, OSError) as error:
-        from flax_embed.cli.terminal import inert
-
-        print(f"Error: {inert(error)}", file=sys.stderr)
+    except (InputError, DivergedError, OSError) as error:
+        print(f"Error: {terminal.inert(error)}", file=sys.stderr)
         sys.exit(2)

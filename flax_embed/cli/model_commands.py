@@ -1,183 +1,135 @@
-"""The commands that use a trained model."""
+"""The commands that use a model."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from flax_embed._base import options
+from flax_embed._base.options import Pooling, Precision
 from flax_embed.cli import flags, terminal
+from flax_embed.cli.flags import Result, command, flag
 from flax_embed.cli.terminal import say
 
-TextFile = Annotated[Path, Argument(help="A text on each line, or a table.")]
+if TYPE_CHECKING:
+    from flax_embed.inference.model import Model
+
+TextFile = Annotated[Path, Argument(help="A text on each line; or CSV, JSON Lines or Parquet.")]
+_PRECISION = "precision", Precision, "Precision of matrix multiplications."
+_LOADING = *flags.LENGTH, flags.REVISION
+_READING = flags.TEXT_COLUMN, flags.PAIR_COLUMN, flags.ENCODING
 
 
+def _load(source: str, keywords: dict[str, Any]) -> "Model":
+    """Loads a model, and takes the keywords that are `load`'s."""
+    from flax_embed.inference.model import load
+
+    names = keywords.keys() & {"precision", "max_length", "extend", "revision"}
+    return load(source, **{name: keywords.pop(name) for name in names})
+
+
+def _show_scores(result: Result) -> None:
+    names = [name for name in result if name not in ("bands", "texts_cut", "columns")]
+    bands = {"all": result} | {f"frequency rank {k}": v for k, v in result.get("bands", {}).items()}
+    terminal.print_table(["", *names], ([k, *map(v.get, names)] for k, v in bands.items()))
+
+
+@command(
+    _show_scores,
+    *_LOADING,
+    flag(*_PRECISION, "float32"),
+    flags.DOCUMENTS,
+    *_READING,
+    flags.LABEL_COLUMN,
+)
 def evaluate(
     model: flags.Source,
     file: Annotated[Path, Argument(help="Text; for a fine-tuned model, labelled data.")],
-    long: flags.OwnLong = None,
-    max_length: flags.MaxLength = None,
-    extend: flags.Extend = None,
-    precision: flags.Precision = None,
-    documents: flags.Documents = "auto",
-    text_column: flags.Column = None,
-    pair_column: flags.Column = None,
-    label_column: flags.Column = None,
-    encoding: flags.Encoding = "utf-8",
-    revision: flags.Revision = None,
-    as_json: flags.Json = False,
-) -> None:
+    **keywords: Any,
+) -> Result:
     """Score a model: loss and accuracy, overall and by token frequency."""
-    terminal.start()
-    from flax_embed.inference.model import load
-    from flax_embed.jobs import evaluate
+    from flax_embed.jobs.evaluate import evaluate
 
-    result = evaluate.evaluate(
-        load(model, precision=precision, max_length=max_length, extend=extend, revision=revision),
-        file,
-        long=long,
-        documents=documents,
-        text_column=text_column,
-        pair_column=pair_column,
-        label_column=label_column,
-        encoding=encoding,
-    )
-    if as_json:
-        return terminal.print_json(result)
-    names = [name for name in result if name not in ("bands", "texts_cut", "columns")]
-    bands = {"all": result} | {f"frequency rank {k}": v for k, v in result.get("bands", {}).items()}
-    return terminal.print_table(["", *names], ([k, *map(v.get, names)] for k, v in bands.items()))
+    return evaluate(_load(model, keywords), file, **keywords)
 
 
+def _show_candidates(result: Result) -> None:
+    gaps = enumerate(result["predictions"], 1)
+    lines = ([n, c["token"], f"{c['probability']:.1%}"] for n, gap in gaps for c in gap)
+    terminal.print_table(["gap", "token", "probability"], lines)
+
+
+@command(
+    _show_candidates,
+    flag("top", int, "Candidates for each [MASK].", 5),
+    flag("counts", Path, "Correct for the tokens' frequencies in this corpus."),
+    flag("correction", float, "Strength of that correction.", 0.5),
+    *_LOADING,
+    flags.ENCODING,
+)
 def fill(
     model: flags.Source,
     text: Annotated[str, Argument(help="A text with one [MASK] or more.")],
-    top: Annotated[int, Option(help="Candidates for each gap.")] = 5,
-    counts: Annotated[
-        Path | None, Option(help="Correct for token frequency in this corpus.")
-    ] = None,
-    correction: Annotated[float, Option(help="Strength of that correction.")] = 0.5,
-    long: flags.Long = "windows",
-    max_length: flags.MaxLength = None,
-    extend: flags.Extend = None,
-    encoding: flags.Encoding = "utf-8",
-    revision: flags.Revision = None,
-    as_json: flags.Json = False,
-) -> None:
+    **keywords: Any,
+) -> Result:
     """Suggest a token for each [MASK] in a text."""
-    terminal.start()
-    from flax_embed.data.tokenized import tokenize
-    from flax_embed.inference.model import load
-    from flax_embed.text.corpus import Corpus
+    from flax_embed.jobs.fill import fill
 
-    loaded = load(model, max_length=max_length, extend=extend, revision=revision)
-    seen = (
-        None
-        if counts is None
-        else tokenize(Corpus(counts, encoding=encoding), loaded.tokenizer).counts
-    )
-    gaps = loaded.fill(text, top=top, counts=seen, correction=correction, long=long)
-    if as_json:
-        return terminal.print_json({"predictions": gaps})
-    rows = (
-        [n, c["token"], f"{c['probability']:.1%}"] for n, gap in enumerate(gaps, 1) for c in gap
-    )
-    return terminal.print_table(["gap", "token", "probability"], rows)
+    return {"predictions": fill(_load(model, keywords), text, **keywords)}
 
 
+def _show_encoded(result: Result) -> None:
+    say(f"Wrote {result['texts']:,} vectors of {result['features']} features to {result['out']}.")
+
+
+@command(
+    _show_encoded,
+    flag("pooling", Pooling, "Pooling over the tokens.", "the model's way, or mean"),
+    flag("normalize", bool, "Scale vectors to length 1.", "the model's way, or False"),
+    *_LOADING,
+    flag(*_PRECISION, "bfloat16 where the hardware has it, else float32"),
+    flags.TEXT_COLUMN,
+    flags.ENCODING,
+)
 def encode(
     model: flags.Source,
     file: TextFile,
-    out: Annotated[Path, Option(help="A .npy file, with a row for each text.")],
-    pooling: Annotated[options.Pooling | None, Option(help="mean, or the model's own.")] = None,
-    normalize: Annotated[bool | None, Option(help="Scale vectors to length 1.")] = None,
-    long: flags.OwnLong = None,
-    max_length: flags.MaxLength = None,
-    extend: flags.Extend = None,
-    precision: flags.Precision = None,
-    text_column: flags.Column = None,
-    encoding: flags.Encoding = "utf-8",
-    revision: flags.Revision = None,
-    as_json: flags.Json = False,
-) -> None:
+    out: Annotated[Path, Option(help="A .npy file, with a vector for each text.")],
+    **keywords: Any,
+) -> Result:
     """Write a vector for each text."""
-    terminal.start()
-    from flax_embed.inference.model import load
-    from flax_embed.jobs.export import encode_file
+    from flax_embed.jobs.encode import encode_file
 
     with terminal.progress_bar() as progress:
-        result = encode_file(
-            load(
-                model, precision=precision, max_length=max_length, extend=extend, revision=revision
-            ),
-            file,
-            out,
-            pooling=pooling,
-            normalize=normalize,
-            long=long,
-            text_column=text_column,
-            encoding=encoding,
-            progress=progress,
-        )
-    if as_json:
-        return terminal.print_json(result)
-    return say(f"Wrote {result['texts']:,} vectors of {result['features']} features to {out}.")
+        return encode_file(_load(model, keywords), file, out, progress=progress, **keywords)
 
 
-def predict(
-    model: flags.Source,
-    file: TextFile,
-    long: flags.OwnLong = None,
-    max_length: flags.MaxLength = None,
-    extend: flags.Extend = None,
-    precision: flags.Precision = None,
-    text_column: flags.Column = None,
-    pair_column: flags.Column = None,
-    encoding: flags.Encoding = "utf-8",
-    revision: flags.Revision = None,
-    as_json: flags.Json = False,
-) -> None:
+def _show_predictions(result: Result) -> None:
+    for prediction in result["predictions"]:
+        if (entities := prediction.get("entities")) is None:
+            say(prediction.get("label", prediction.get("value")))
+        else:
+            say("; ".join(f"{e['label']} {e['start']}-{e['end']} {e['text']}" for e in entities))
+
+
+@command(_show_predictions, *_LOADING, flag(*_PRECISION, "float32"), *_READING)
+def predict(model: flags.Source, file: TextFile, **keywords: Any) -> Result:
     """Print a fine-tuned model's label, number or entities for each text, one line each."""
-    terminal.start()
-    from flax_embed.inference.model import load
     from flax_embed.jobs.predict import predict_file
 
-    predictions = predict_file(
-        load(model, precision=precision, max_length=max_length, extend=extend, revision=revision),
-        file,
-        long=long,
-        text_column=text_column,
-        pair_column=pair_column,
-        encoding=encoding,
-    )
-    if as_json:
-        return terminal.print_json({"predictions": predictions})
-    for result in predictions:
-        if "entities" in result:
-            say(
-                "; ".join(
-                    f"{e['label']} {e['start']}-{e['end']} {e['text']}" for e in result["entities"]
-                )
-            )
-        else:
-            say(result.get("label", result.get("value")))
-    return None
+    return {"predictions": predict_file(_load(model, keywords), file, **keywords)}
 
 
+def _show_saved(result: Result) -> None:
+    say(f"Wrote {result['rows']:,} × {result['features']} to {' and '.join(result['files'])}.")
+
+
+@command(_show_saved, flags.REVISION)
 def vectors(
     model: flags.Source,
     out: Annotated[Path, Option(help=".npy, word2vec text (.txt, .vec) or projector .tsv.")],
-    revision: flags.Revision = None,
-    as_json: flags.Json = False,
-) -> None:
-    """Save the token table alone."""
-    terminal.start()
-    from flax_embed.inference.model import load
-    from flax_embed.jobs.export import save_vectors
+    **keywords: Any,
+) -> Result:
+    """Save the token embeddings as word vectors."""
+    from flax_embed.jobs.vectors import save_vectors
 
-    result = save_vectors(load(model, revision=revision), out)
-    if as_json:
-        return terminal.print_json(result)
-    return say(
-        f"Wrote {result['rows']:,} × {result['features']} to {' and '.join(result['files'])}."
-    )
+    return save_vectors(_load(model, keywords), out)

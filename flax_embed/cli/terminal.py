@@ -79,6 +79,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     Console().print(table)
 
 
+def print_plan(plan: dict[str, Any]) -> None:
+    """Prints the result of a dry run."""
+    settings = plan.pop("settings")
+    budget = [(f"{name}, at most", limit) for name, limit in plan.pop("budget").items()]
+    memory = [(f"{name}, MB a device", n / 1e6) for name, n in plan.pop("bytes_per_device").items()]
+    print_table(["", ""], [*settings.items(), *budget, *plan.items(), *memory])
+
+
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
@@ -91,30 +99,32 @@ def progress_bar() -> Iterator[Callable[..., None]]:
     from rich import progress
     from rich.console import Console
 
+    remaining = progress.TimeRemainingColumn()
     bar = progress.Progress(
         progress.BarColumn(20),
         progress.MofNCompleteColumn(),
         progress.TextColumn("{task.description}", markup=False),
+        remaining,
         console=Console(stderr=True),
         auto_refresh=False,
         redirect_stdout=False,
+        speed_estimate_period=math.inf,
     )
-    task, first, shown_at = bar.add_task(""), None, -math.inf
+    shown_at = -math.inf
 
     def show(done: int, total: int, note: str = "") -> None:
-        nonlocal first, shown_at
-        now = time.monotonic()
-        first = first or (done, now)
-        if first[0] < done < total:
-            left = round((total - done) * (now - first[1]) / (done - first[0]))
-            note += f"  {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
+        nonlocal shown_at
+        if not bar.tasks:  # A resumed run's earlier steps must not count towards its speed.
+            bar.add_task(note, total=total, completed=done)
+        (task,) = bar.tasks
+        bar.update(task.id, completed=done, description=note)
         if bar.console.is_terminal:
-            bar.update(task, completed=done, total=total, description=note)
             bar.start()
             bar.refresh()
-        elif now - shown_at > _PLAIN_PROGRESS_SECONDS or done == total:
-            print(f"{done}/{total}  {note.strip()}".strip(), file=sys.stderr)
-            shown_at = now
+        elif time.monotonic() - shown_at > _PLAIN_PROGRESS_SECONDS or done == total:
+            left = f"{remaining.render(task)} left" if task.time_remaining else ""
+            print(*filter(None, (f"{done}/{total}", note, left)), sep="  ", file=sys.stderr)
+            shown_at = time.monotonic()
 
     try:
         yield show

@@ -9,7 +9,7 @@ from flax_embed._base.outputs import OUTPUTS, HeadName, Outputs
 
 Family = Literal["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"]
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "tanh"]
-HeadActivation = Literal[Activation, None]
+HeadActivation = Literal[Activation, "mlp"]
 
 SIZES: dict[options.Size, tuple[int, int]] = {  # Layers and width.
     "tiny": (2, 128),
@@ -86,8 +86,8 @@ class EncoderConfig:
     head_bias: bool = True
     head_norm: bool = False
     """Every head starts with a dense layer, an activation and a norm, as masked-LM heads do."""
-    head_activation: HeadActivation = None
-    """Of a head that has a norm; by default `activation`."""
+    head_activation: HeadActivation = "mlp"
+    """Of a head that has a norm. "mlp" stands for `activation`."""
     pooler_activation: Activation = "tanh"
     """Of a classification or regression head that has none."""
     reuse_pooler: bool = True
@@ -127,11 +127,6 @@ class EncoderConfig:
     def has_pooled_head(self) -> bool:
         """Whether there is a head with one output for a whole text."""
         return self.outputs is not None and not self.outputs.per_token
-
-    @property
-    def modern(self) -> bool:
-        """Whether the layers are pre-norm with a gated MLP."""
-        return self.pre_norm and self.gated_mlp
 
     @classmethod
     def preset(

@@ -1,5 +1,6 @@
 """The encoder: input layer, Transformer layers and a head."""
 
+import functools
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -120,7 +121,7 @@ class Encoder(nnx.Module):
         tokens = with_own_copy(sharded_lookup, tables, constrain(rows.ids, "head_batch"))
         x = self.embed(
             rows.ids,
-            token_vectors=constrain(tokens, "rows"),
+            token_vectors=constrain(tokens, "batch"),
             segments=rows.segments,
             positions=rows.positions,
             deterministic=rngs is None,
@@ -129,7 +130,7 @@ class Encoder(nnx.Module):
         apply = nnx.remat(EncoderLayer.__call__) if self.compute.remat else EncoderLayer.__call__
         for index, layer in enumerate(self.layers, 1):
             wanted = targets if index == len(self.layers) else None
-            x = constrain(apply(layer, constrain(x, "rows"), rows, wanted, rngs), "rows")
+            x = constrain(apply(layer, constrain(x, "batch"), rows, wanted, rngs), "batch")
         return x if self.final_norm is None else self.final_norm(x)
 
     def readout(
@@ -223,12 +224,17 @@ def mean_pool(x: Array, rows: Rows, targets: Targets) -> Hidden:
 
 def abstract_encoder(config: EncoderConfig, dtype: Dtype | Compute = jnp.float32) -> Encoder:
     """Returns an encoder whose weights are only shapes."""
+    compute = dtype if isinstance(dtype, Compute) else choose_compute(config, dtype)
+    return nnx.clone(_traced_encoder(config, compute))
 
+
+@functools.lru_cache(maxsize=16)  # Loading, planning and evaluating each ask for the same few.
+def _traced_encoder(config: EncoderConfig, compute: Compute) -> Encoder:
     def build() -> Encoder:
         # Shapes need no fresh keys, and tracing a stream of them would slow every load.
         key = jax.random.key(0)
         one_key: Any = SimpleNamespace(params=lambda: key)
-        return Encoder(config, dtype=dtype, rngs=one_key)
+        return Encoder(config, dtype=compute, rngs=one_key)
 
     return nnx.eval_shape(build)
 

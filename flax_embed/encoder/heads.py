@@ -30,7 +30,7 @@ class Readout(NamedTuple):
 def head_activation(config: EncoderConfig) -> Activation | None:
     """Returns the activation of the head's dense layer, or None if it has no such layer."""
     if config.head_norm or config.has_masked_lm_head:
-        return config.head_activation or config.activation
+        return config.activation if config.head_activation == "mlp" else config.head_activation
     return config.pooler_activation if config.has_pooled_head else None
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from contextlib import suppress
 from typing import Any
 
 from flax_embed._base.errors import InputError, check_positive
@@ -198,8 +199,9 @@ def to_json(config: EncoderConfig) -> dict[str, Any]:
     That states only such structure as differs from the family's, so earlier versions read the rest.
     """
     settings = _family_json(config)
-    if _inference_view(from_json(settings)) == _inference_view(config):
-        return settings
+    with suppress(InputError):  # The family's own model may not exist in this shape.
+        if _inference_view(from_json(settings)) == _inference_view(config):
+            return settings
     implied = _structure(config.family).items()
     own = {k: v for k, v in dataclasses.asdict(config).items() if (k, v) not in implied}
     return {"model_type": OWN_TYPE, "encoder": own}

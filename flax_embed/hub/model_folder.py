@@ -121,9 +121,8 @@ def write_folder(folder: Path, stored: Stored, *, own_run: bool = False) -> None
     if fault := _mismatch(tokenizer, config):
         raise InputError(f"This model would not load again. {fault}")
     storage.finish_replacing(storage.local_path(folder))
-    held = storage.contents(folder)
-    if _ADAPTER in held or (held and not held & {weights.FILE, "run.toml"}):
-        raise InputError(f"{folder} holds other files, such as {min(held)}. Choose a new folder.")
+    ours = () if _ADAPTER in storage.contents(folder) else (weights.FILE, storage.RUN_FILE)
+    storage.refuse_other_files(folder, unless=ours)
     stored = stored._replace(carried=stored.carried.fitting(config))
     config, arrays = _portable(config, stored.encoder)
     settings = _settings(config, stored)

@@ -122,11 +122,6 @@ class Model:
         self.inputs = InputRules()
         self.carried = self.carried.without_uses()
 
-    def for_task(self, *tasks: str) -> Encoder:
-        """Returns the encoder in this model's precision, if its head is for one of `tasks`."""
-        wanted = [outputs for name, outputs in OUTPUTS.items() if name in tasks]
-        return self._encoder_with_head(wanted.__contains__) if tasks else self._in_precision()
-
     def masked_lm_encoder(self) -> Encoder:
         """Returns the encoder in this model's precision, or raises if it is no masked LM."""
         return self._encoder_with_head(lambda outputs: outputs.over_vocabulary)

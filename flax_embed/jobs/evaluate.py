@@ -10,8 +10,8 @@ from flax_embed.data.masking import evaluation_examples
 from flax_embed.data.tokenized import tokenize
 from flax_embed.inference.model import Model, load
 from flax_embed.inference.scoring import score_tokens
-from flax_embed.jobs.scores import score
-from flax_embed.jobs.supervised import described
+from flax_embed.inference.texts import Reader
+from flax_embed.runner.tasks import supervised_task
 from flax_embed.text.columns import Columns
 from flax_embed.text.corpus import Corpus
 from flax_embed.text.labelled import read_labelled
@@ -33,36 +33,59 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores a masked LM on text, or a fine-tuned model on labelled data.
 
-    A masked LM gets `loss` and `accuracy` on a fixed 15% of the tokens, overall and in `bands` by
-    the tokens' rank of frequency in the file. A fine-tuned model gets the scores of `finetune`,
-    and reads the file as it read its training data unless told otherwise.
+    Args:
+      model: A `Model`, a folder or a Hugging Face name.
+      file: Text, or labelled data. That is read as the model's training data was, unless the
+        arguments below say otherwise.
+      long: "windows" or "truncate", for texts past the model's length.
+      documents: See `Corpus`.
+      text_column: The column that holds the text.
+      pair_column: The column that holds a pair's second text.
+      label_column: The column that holds the label.
+      encoding: Of a file that has no byte-order mark.
+      revision: See `load`.
+
+    Returns:
+      For a masked LM, `loss` and `accuracy` on a fixed 15% of the tokens, overall and in `bands` by
+      the tokens' rank of frequency in the file. For a fine-tuned model, the scores of `finetune`.
+      Both have `texts_cut`.
+
+    Raises:
+      InputError: If the model has no head, or the file cannot be read or has a label that the
+        model lacks.
+
+    Example::
+
+        fe.evaluate("tuned", "test.csv")["macro_f1"]
     """
     model = model if isinstance(model, Model) else load(model, revision=revision)
-    reader, task = model.reader(long), model.config.task
-    truncate = reader.long == "truncate"
-    if task not in ("masked_lm", "none"):
+    reader = model.reader(long)
+    if model.config.outputs is None or model.config.has_masked_lm_head:
+        corpus = Corpus(file, documents=documents, text_column=text_column, encoding=encoding)
+        result = _score_text(model, corpus, reader)
+    else:
+        task = supervised_task(model.config.task)
         columns = Columns.for_model(
             model.inputs.columns, text=text_column, pair=pair_column, label=label_column
         )
-        data = read_labelled(Path(file), columns, task=task, encoding=encoding)
-        logger.info("Task: %s", described(task, model.config.labels))
-        result: dict[str, Any] = {**score(model, data, reader), "columns": dict(data.columns)}
-    else:
-        encoder = model.for_task("masked_lm")
-        corpus = Corpus(file, documents=documents, text_column=text_column, encoding=encoding)
-        corpus.announce()
-        if truncate:
-            corpus.require_documents()
-        text = tokenize(corpus, model.tokenizer)
-        logger.info(
-            "Scoring %s tokens; a document is a %s", f"{text.num_tokens:,}", " or ".join(text.units)
-        )
-        scores = score_tokens(
-            encoder,
-            evaluation_examples(text, model.tokenizer, model.max_length, truncate=truncate),
-        )
-        if truncate:
-            reader.texts_cut = int((text.ends - text.starts + 2 > model.max_length).sum())
-        result = scores.summary() | {"bands": scores.bands(text.counts)}
+        data = read_labelled(Path(file), columns, task=task.head, encoding=encoding)
+        task.announce(model)
+        result = {**task.score(model, data, reader), "columns": dict(data.columns)}
     reader.report()
     return result | {"texts_cut": reader.texts_cut}
+
+
+def _score_text(model: Model, corpus: Corpus, reader: Reader) -> dict[str, Any]:
+    encoder, truncate = model.masked_lm_encoder(), reader.long == "truncate"
+    corpus.announce()
+    if truncate:
+        corpus.require_documents()
+    text = tokenize(corpus, model.tokenizer)
+    logger.info(
+        "Scoring %s tokens; a document is a %s", f"{text.num_tokens:,}", " or ".join(text.units)
+    )
+    if truncate:
+        reader.texts_cut = int((text.ends - text.starts + 2 > model.max_length).sum())
+    examples = evaluation_examples(text, model.tokenizer, model.max_length, truncate=truncate)
+    scores = score_tokens(encoder, examples)
+    return scores.summary() | {"bands": scores.bands(text.counts)}

@@ -1,34 +1,16 @@
-"""`tokenizer`: learns a domain tokenizer, and measures how well any tokenizer fits a corpus."""
+"""`tokenizer`: learns a domain tokenizer from a corpus."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from flax_embed._base.errors import InputError
 from flax_embed._base.options import Documents, TokenizerKind
-from flax_embed._base.storage import PathLike, contents, local_path
-from flax_embed.data.tokenized import tokenize
+from flax_embed._base.storage import PathLike, local_path, refuse_other_files
+from flax_embed.diagnostics.comparison import tokenizer_fit
 from flax_embed.text.corpus import Corpus, Paths
 from flax_embed.text.tokenizers.domain import train_tokenizer
-from flax_embed.text.tokenizers.extending import HAN, read_terms
+from flax_embed.text.tokenizers.extending import read_terms
 from flax_embed.text.tokenizers.tokenizer import Tokenizer
-
-_WORD = re.compile(rf"[{HAN}]|[^\s{HAN}]+")
-
-
-def measure(tokenizer: Tokenizer, corpus: Corpus) -> dict[str, Any]:
-    """Returns token counts. A word is what spaces divide, or one Chinese character."""
-    corpus = corpus.for_lengths()
-    text = tokenize(corpus, tokenizer)
-    words = sum(len(_WORD.findall(passage)) for passage, _ in corpus.passages())
-    return {
-        "vocab_size": tokenizer.size,
-        "tokens": text.num_tokens,
-        "tokens_per_word": text.num_tokens / words,
-        "unknown_rate": text.unknown_rate(tokenizer),
-        "documents": " or ".join(text.units),
-        "document_lengths": text.length_percentiles(),
-    }
 
 
 def learn_tokenizer(
@@ -44,13 +26,36 @@ def learn_tokenizer(
     text_column: str | None = None,
     encoding: str = "utf-8",
 ) -> dict[str, Any]:
-    """Learns a tokenizer, saves it in `out`, and returns its `measure` on the corpus."""
+    """Learns a tokenizer and saves it in `out`.
+
+    Args:
+      corpus: Text files, CSV, JSON Lines or Parquet files, and folders of them.
+      out: A new folder.
+      kind: "wordpiece", or "bpe" for byte-level BPE.
+      vocab_size: By default it follows the size of the corpus.
+      min_frequency: The least count of a learned token.
+      terms: A file of terms, each to become one token.
+      cased: Keeps upper case.
+      documents: See `Corpus`.
+      text_column: See `Corpus`.
+      encoding: See `Corpus`.
+
+    Returns:
+      `out`, `vocab_size`, and of the corpus `tokens`, `tokens_per_word`, `unknown_rate`,
+      `documents` and `document_lengths`.
+
+    Raises:
+      InputError: If a file cannot be read, or `out` holds anything but this same tokenizer.
+
+    Example::
+
+        fe.learn_tokenizer("corpus.txt", "tokenizer", vocab_size=8000)
+        fe.train("corpus.txt", "run", tokenizer="tokenizer")
+    """
     folder = local_path(out)
     text = Corpus(corpus, documents=documents, text_column=text_column, encoding=encoding)
     text.announce()
-    held = contents(folder)
-    if others := held - {"tokenizer.json", "tokenizer_config.json"}:
-        raise InputError(f"{out} holds other files, such as {min(others)}. Choose a new folder.")
+    refuse_other_files(folder, own=["tokenizer.json", "tokenizer_config.json"])
     tokenizer = train_tokenizer(
         (passage for passage, _ in text.passages()),
         kind=kind,
@@ -59,8 +64,8 @@ def learn_tokenizer(
         terms=[] if terms is None else list(read_terms(Path(terms), encoding)),
         lowercase=not cased,
     )
-    if "tokenizer.json" in held and Tokenizer.load(folder).digest != tokenizer.digest:
+    if (folder / "tokenizer.json").exists() and Tokenizer.load(folder).digest != tokenizer.digest:
         raise InputError(f"{out} holds another tokenizer. Choose a new folder.")
-    measures = measure(tokenizer, text)
+    fit = tokenizer_fit(tokenizer, text)
     tokenizer.save(folder)
-    return {"out": str(out), **measures}
+    return {"out": str(out), **fit}

@@ -157,11 +157,13 @@ def unit_length(x: Float[AnyArray, "*batch features"]) -> Float[Array, "*batch f
     return (wide * lax.rsqrt(jnp.where(square > 0, square, 1))).astype(x.dtype)
 
 
-def unit_length_numpy(x: Float[np.ndarray, "*batch features"]) -> np.ndarray:
-    """`unit_length` on the host, with nothing to compile and no copy of `x` but the result.
+def unit_length_numpy(
+    x: Float[np.ndarray, "*batch features"], out: np.ndarray | None = None
+) -> np.ndarray:
+    """`unit_length` on the host, with nothing to compile and no copy of `x` but `out`.
 
     >>> unit_length_numpy(np.array([[3.0, 4.0], [0.0, 0.0]])).tolist()
     [[0.6, 0.8], [0.0, 0.0]]
     """
     norms = np.sqrt(np.einsum("...f,...f->...", x, x))[..., None]
-    return x / np.where(norms == 0, 1, norms)
+    return np.divide(x, np.where(norms == 0, 1, norms), out=out)

@@ -190,33 +190,6 @@ class Corpus:
                 lines = enumerate(map(str.strip, read_lines(path, self.encoding)), 1)
             yield from ((path, number, text) for number, text in lines if text)
 
-    def split(self) -> tuple["Corpus", "Corpus"]:
-        """Returns a training part and a held-out twentieth, of about 400,000 characters at most."""
-        return self.split_at(self.held_out_bounds())
-
-    def held_out_bounds(self) -> list[int]:
-        """Returns the start and the end, in characters, of each stretch that `split` holds out.
-
-        The text is dealt out in stretches, of whole documents unless they are long.
-        """
-        characters = sum(len(text) for text, _ in self.passages())
-        budget = min(characters // 20, 400_000)
-        if len(list(itertools.islice(self.passages(), 2))) < 2:
-            raise InputError(
-                f"{self.name} is one passage: too little to hold any out. Pass `valid`."
-            )
-        period = max(characters // max(budget, 1), 20)
-        bounds = []
-        stretch = size = offset = 0
-        for text, opens in self.passages():
-            if size > budget // (200 if opens else 10):
-                stretch, size = stretch + 1, 0
-                if stretch % period in (1, 2):  # Either side of a held-out stretch.
-                    bounds.append(offset)
-            size += len(text)
-            offset += passage_length(text)
-        return [*bounds, offset] if len(bounds) % 2 else bounds
-
     def split_at(self, bounds: Sequence[int]) -> tuple["Corpus", "Corpus"]:
         """Returns the text outside and the text inside spans that `bounds` start and end."""
         return _Part(self, bounds, held=False), _Part(self, bounds, held=True)

@@ -45,7 +45,7 @@ class Schedule(NamedTuple):
     decay_start: int
 
 
-class Saved(NamedTuple):
+class Checkpoint(NamedTuple):
     """A checkpoint: its step, its folder, and the schedule of the run that saved it."""
 
     step: int
@@ -99,10 +99,10 @@ class Checkpoints:
         self._earlier = earlier or schedule
         self._pending: tuple[Future[None], int, Collection[int]] | None = None
 
-    def saved(self) -> list[Saved]:
+    def saved(self) -> list[Checkpoint]:
         """Returns the checkpoints of every schedule, oldest first."""
         found = _committed(self.folder).items()
-        return sorted(Saved(step, path, self._schedule_of(path)) for path, step in found)
+        return sorted(Checkpoint(step, path, self._schedule_of(path)) for path, step in found)
 
     def _schedule_of(self, path: Path) -> Schedule:
         try:
@@ -110,7 +110,7 @@ class Checkpoints:
         except (FileNotFoundError, ValueError, TypeError):
             return self._earlier
 
-    def _usable(self) -> dict[int, Saved]:
+    def _usable(self) -> dict[int, Checkpoint]:
         return {saved.step: saved for saved in self.saved() if saved.serves(self.schedule)}
 
     def steps(self) -> list[int]:
@@ -133,7 +133,7 @@ class Checkpoints:
         taken = str(step) in entries(self.folder)
         path = self.folder / (f"{step}-of-{self.schedule.steps}" if taken else str(step))
         hosts.on_leader(partial(self._mark_unfinished, path))
-        history = Saved(step, path, self.schedule).history(records)
+        history = Checkpoint(step, path, self.schedule).history(records)
         try:
             self._pending = checkpoint_files.start_saving(path, state, history), step, keep
         except Exception as error:
@@ -220,7 +220,7 @@ class Checkpoints:
         hosts.on_leader(lambda: migration.add_missing_histories(self.saved()))
 
 
-def _unpreserved(checkpoints: Sequence[Saved], steps: Sequence[int]) -> list[Saved]:
+def _unpreserved(checkpoints: Sequence[Checkpoint], steps: Sequence[int]) -> list[Checkpoint]:
     """Returns those, given oldest first, that are neither among the newest nor at `steps`."""
     newest = policies.LatestN(_KEEP_NEWEST)
     policy = policies.AnyPreservationPolicy([newest, policies.CustomSteps(steps)])

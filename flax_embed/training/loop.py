@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from flax_embed._base.errors import InputError
+from flax_embed._base.errors import DivergedError
 from flax_embed._base.streams import prefetched
 from flax_embed.data.batch import Batch
 from flax_embed.optim import warmup_stable_decay
@@ -36,7 +36,7 @@ _SKIPS_ALLOWED = 2
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class LoopConfig:
     """How long a run is, and what happens at which step."""
 
     steps: int
@@ -46,8 +46,8 @@ class Plan:
     decay_steps: int
     log_every: int
     eval_every: int
-    save_every: int | None = None
-    """None saves every two minutes."""
+    save_every: int = 0
+    """0 saves every two minutes."""
     best: str | None = None
     """Ends with the evaluated step at which this metric was highest, not with the last."""
 
@@ -61,9 +61,16 @@ class Plan:
         """What decides which checkpoints this run can go on from."""
         return Schedule(self.steps, self.decay_start)
 
+    def rates(self) -> np.ndarray:
+        """Returns each step's learning rate, as a share of the peak."""
+        schedule = warmup_stable_decay(
+            1, self.steps, warmup_steps=self.warmup_steps, decay_steps=self.decay_steps
+        )
+        return np.asarray(jax.jit(schedule)(np.arange(self.steps)))
+
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class FitResult:
     """What a run did."""
 
     resumed_from: int
@@ -72,13 +79,13 @@ class Outcome:
 
 
 def seconds_per_step(
-    trainer: Trainer, batch: Callable[[int], Batch], *, seconds: float = 2
+    trainer: Trainer, batch_at: Callable[[int], Batch], *, seconds: float = 2
 ) -> float:
-    """Times a few steps of a fresh trainer at rate 0, and leaves it fresh."""
-    jax.block_until_ready(trainer.step(batch(0), 0))
+    """Times a few steps of a fresh trainer at learning rate 0, and leaves it fresh."""
+    jax.block_until_ready(trainer.step(batch_at(0), 0))
     times = [time.perf_counter()]
-    for rows in prefetched(batch, itertools.count()):
-        jax.block_until_ready(trainer.step(rows, 0))
+    for batch in prefetched(batch_at, itertools.count()):
+        jax.block_until_ready(trainer.step(batch, 0))
         times.append(time.perf_counter())
         if hosts.from_all(times[-1] - times[0] > seconds)[0] and len(times) > 3:
             break
@@ -147,7 +154,7 @@ class _Meter:
         for good in finite:
             self.skipped = 0 if good else self.skipped + 1
             if self.skipped > _SKIPS_ALLOWED:
-                raise InputError(
+                raise DivergedError(
                     f"By step {step} the gradient was not finite on {self.skipped} steps in a row. "
                     "The last checkpoint is intact. Try a lower `learning_rate` in a new folder."
                 )
@@ -168,71 +175,69 @@ class _Meter:
 
 def fit(
     trainer: Trainer,
-    batch: Callable[[int], Batch],
-    plan: Plan,
+    batch_at: Callable[[int], Batch],
+    config: LoopConfig,
     folder: Path,
     *,
     evaluate: Callable[[Any], Record],
     progress: Progress | None = None,
-) -> Outcome:
-    """Trains to `plan.steps`, from step 0 or from the checkpoint that the trainer has restored.
+) -> FitResult:
+    """Trains to `config.steps`, from step 0 or from the checkpoint that the trainer has restored.
 
-    `batch` is a pure function of the step, so the checkpoint needs no iterator state. Ctrl-C and
+    `batch_at` is a pure function of the step, so the checkpoint needs no iterator state. Ctrl-C and
     SIGTERM save, then raise `KeyboardInterrupt`.
     """
-    checkpoints = Checkpoints(folder / FOLDER, plan.schedule)
+    checkpoints = Checkpoints(folder / FOLDER, config.schedule)
     start = int(trainer.state.step)
     if start:
-        logger.info("Resuming from step %d of %d", start, plan.steps)
+        logger.info("Resuming from step %d of %d", start, config.steps)
     log = MetricsLog(folder, start, checkpoints.records(start))
     last = log.records[-1] if log.records else {}
-    schedule = warmup_stable_decay(
-        1, plan.steps, warmup_steps=plan.warmup_steps, decay_steps=plan.decay_steps
-    )
-    rates = np.asarray(jax.jit(schedule)(np.arange(plan.steps)))
+    rates = config.rates()
     meter, saved_at = _Meter(last.get("seconds", 0)), time.monotonic()
 
     def best_step(latest: int) -> int | None:
         """A step that has lost its checkpoint, as to a change of length, is out of the running."""
-        return log.best_step(plan.best, among={*checkpoints.steps(), latest}) if plan.best else None
+        among = {*checkpoints.steps(), latest}
+        return log.best_step(config.best, among=among) if config.best else None
 
     with _stop_requests() as stop, closing(log):
         try:
-            batches = meter.timed(prefetched(batch, range(start, plan.steps)))
-            for step, rows in enumerate(batches, start + 1):
-                evaluating = step % plan.eval_every == 0 or step == plan.steps
-                monitored = evaluating or step % plan.log_every == 0
+            batches = meter.timed(prefetched(batch_at, range(start, config.steps)))
+            for step, batch in enumerate(batches, start + 1):
+                evaluating = step % config.eval_every == 0 or step == config.steps
+                monitored = evaluating or step % config.log_every == 0
                 # The first step compiles the monitors too, before the meter's clock starts.
                 monitor = monitored or step == start + 1
-                meter.add(trainer.step(rows, rates[step - 1], monitor=monitor), rows)
+                meter.add(trainer.step(batch, rates[step - 1], monitor=monitor), batch)
                 # Processes must agree, so where there are several they ask only at logging steps.
                 stopping = overdue = False
                 if monitored or jax.process_count() == 1:
                     wishes = stop.is_set(), time.monotonic() - saved_at > _SAVE_SECONDS
                     stopping, overdue = map(any, hosts.from_all(wishes).T)
-                due = step % plan.save_every == 0 if plan.save_every else overdue
-                saving = stopping or due or step in (plan.decay_start, plan.steps)
+                due = step % config.save_every == 0 if config.save_every else overdue
+                saving = stopping or due or step in (config.decay_start, config.steps)
                 if not (saving or monitored):
                     continue
                 record = meter.record(step, monitored=monitored)
-                record["learning_rate"] = plan.learning_rate * float(rates[step - 1])
+                record["learning_rate"] = config.learning_rate * float(rates[step - 1])
                 log.add(record | (evaluate(trainer.whole_model()) if evaluating else {}))
-                if saving or (evaluating and plan.best):
+                if saving or (evaluating and config.best):
                     checkpoints.wait()  # So that all processes see the same steps.
                     best = best_step(step)
                     if saving or step == best:
                         checkpoints.save(trainer.state, log.records, keep={best or 0})
                         saved_at = time.monotonic()
                 if progress is not None and hosts.is_leader():
-                    progress(log.records[-1], plan.steps)
+                    progress(log.records[-1], config.steps)
                 if stopping:
                     logger.warning("Stopped at step %d. The same command goes on from there.", step)
                     raise KeyboardInterrupt
         finally:
             checkpoints.wait()
 
-    kept = best_step(plan.steps) or plan.steps
-    if kept != plan.steps:
+    kept = best_step(config.steps) or config.steps
+    if kept != config.steps:
         try:
             trainer.state = checkpoints.load(kept, trainer.release())
         except DamagedCheckpointError as error:
@@ -240,4 +245,4 @@ def fit(
                 f"{error}, and is the best step. Put back a copy, or delete it to end with the "
                 "best of the others."
             ) from error
-    return Outcome(start, meter.tokens_per_second or last.get("tokens_per_second", 0), kept)
+    return FitResult(start, meter.tokens_per_second or last.get("tokens_per_second", 0), kept)

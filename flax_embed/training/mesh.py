@@ -89,7 +89,7 @@ def place_batch(batch: PyTree, mesh: Mesh, micro_batches: int) -> PyTree:
     local = sum(device.process_index == jax.process_index() for device in mesh.devices.flat)
     check_batch_size(local, len(jax.tree.leaves(batch)[0]), micro_batches)
     dealt = jax.tree.map(lambda x: x.reshape(-1, micro_batches, *x.shape[1:]).swapaxes(0, 1), batch)
-    return jax.make_array_from_process_local_data(NamedSharding(mesh, spec(None, "rows")), dealt)
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, spec(None, "batch")), dealt)
 
 
 def place_weights(weights: PyTree, mesh: Mesh) -> PyTree:

@@ -18,7 +18,7 @@ from orbax.checkpoint.type_handlers import merge_ocdbt_per_process_files
 from flax_embed._base.storage import entries, write_text
 
 if TYPE_CHECKING:
-    from flax_embed.training.checkpoints import Saved
+    from flax_embed.training.checkpoints import Checkpoint
 
 # `adapt` wrapped the chain in a pair: its own counter at 0, and the chain at 1.
 _GROUP = r"optimizer/(?:1/)?1/inner_states/[^/]+/inner_state/"
@@ -70,7 +70,7 @@ def add_missing_manifest(path: Path, commit_file: str) -> None:
             pool.submit(asyncio.run, merging).result()
 
 
-def add_missing_histories(checkpoints: Iterable["Saved"]) -> None:
+def add_missing_histories(checkpoints: Iterable["Checkpoint"]) -> None:
     """Writes the schedule and metrics that format 2's checkpoints take from their run folder."""
     for saved in checkpoints:
         for name, text in saved.history(saved.records()).items():

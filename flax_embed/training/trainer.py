@@ -204,7 +204,7 @@ class Trainer:
 
             print(trainer.trace(batch).lower().compile().as_text())
         """
-        layout = NamedSharding(self.mesh, spec(None, "rows"))
+        layout = NamedSharding(self.mesh, spec(None, "batch"))
 
         def placed(x: Any) -> jax.ShapeDtypeStruct:
             size = len(x) * jax.process_count() // self.micro_batches

@@ -39,7 +39,7 @@ def training_seconds(config: fe.EncoderConfig, tokens: int, mask_rate: float) ->
     """The time of the products that masked-LM training cannot avoid, forward and backward."""
     width = config.features
     keys_and_values = 2 * width * width
-    mlp = (3 if config.modern else 2) * width * config.mlp_features
+    mlp = (3 if config.gated_mlp else 2) * width * config.mlp_features
     rest = 2 * width * width + 2 * width * config.max_length + mlp
     head = width * (width + config.vocab_size)
     layers = config.num_layers * keys_and_values + (config.num_layers - 1 + mask_rate) * rest

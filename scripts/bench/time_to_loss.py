@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 import flax_embed as fe
 from bench.harness import COMMAND, output_of
 from flax_embed._base.allocator import keep_freed_memory
+from flax_embed.data.splits import held_out_characters
 
 Point = tuple[float, float]
 PEER_FACTOR, PEER_SAVES = 5, 10
@@ -83,7 +84,8 @@ def _ours(folder: Path, args: argparse.Namespace, valid: Path, seconds: float) -
 
 def _split(corpus: Path, folder: Path) -> tuple[Path, Path]:
     paths = folder / "train.txt", folder / "valid.txt"
-    for path, part in zip(paths, fe.Corpus(corpus).split(), strict=True):
+    whole = fe.Corpus(corpus)
+    for path, part in zip(paths, whole.split_at(held_out_characters(whole)), strict=True):
         path.write_text("".join("\n\n" * opens + text for text, opens in part.passages()), "utf-8")
     return paths
 

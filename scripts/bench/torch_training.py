@@ -14,7 +14,7 @@ transformers.logging.disable_progress_bar()
 
 
 def inputs(batch: Batch, *, padded: bool = False) -> dict[str, Any]:
-    """Full rows go in with no mask at all, which lets SDPA take its fastest kernel."""
+    """Full sequences go in with no mask at all, which lets SDPA take its fastest kernel."""
     labels = np.full(batch.rows.ids.shape, -100)
     np.put_along_axis(labels, batch.targets, np.where(batch.weights, batch.labels, -100), 1)
     arrays = {"input_ids": batch.rows.ids, "labels": labels}

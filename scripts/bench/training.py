@@ -182,7 +182,7 @@ def short(args: argparse.Namespace) -> None:
 
 
 def attention(args: argparse.Namespace) -> None:
-    """One row of 8,192 tokens, to show that the cost follows the documents and the window."""
+    """One sequence of 8,192 tokens, to show that the cost follows the documents and the window."""
     length = 8192
 
     def job(document: int, **changes: Any) -> Job:

@@ -15,7 +15,7 @@ import pytest
 import flax_embed as fe
 from flax_embed._base import caches, scratch, storage
 from flax_embed.hub.sentence import SentenceRules
-from flax_embed.jobs.run_folder import claim
+from flax_embed.runner.opening import claim
 from support import QUICK, launch, small_encoder, story
 
 RULES = SentenceRules("cls", True, 16)

@@ -175,7 +175,7 @@ def test_a_home_that_cannot_be_written_does_not_stop_a_download(hub, tmp_path, m
 )
 def test_every_command_takes_a_revision(hub, tmp_path, monkeypatch, arguments):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(terminal, "start", lambda: None)
+    monkeypatch.setattr(terminal, "start", lambda **_: None)
     (tmp_path / "a.csv").write_text("text,label\ncat,a\ndog,b\n")
     with pytest.raises(fe.InputError, match="no such revision"):
         app([*arguments, "--revision", "v2"], standalone_mode=False)

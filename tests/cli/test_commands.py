@@ -2,6 +2,7 @@ import json
 import logging
 import sys
 import time
+import tomllib
 
 import numpy as np
 import pytest
@@ -50,6 +51,21 @@ def test_train_prints_one_json_object_or_a_summary(command, corpus, tmp_path):
     assert "Resuming from step 6" in err
 
 
+def test_a_dry_run_prints_what_the_run_executes(command, run, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(fe.Trainer, "memory", lambda *_: {"weights": 2e6})  # Spares a compilation.
+    arguments = ("train", corpus, "--out", tmp_path / "out", *flags(QUICK | {"steps": 60}))
+    planned = json.loads(command(*arguments, "--dry-run", "--json")[1])["settings"]
+    executed = tomllib.loads((run / "run.toml").read_text())["settings"]
+    assert planned == executed | {
+        "mesh": "data=1,fsdp=1",
+        "attention": "plain",
+        "distributed": False,
+    }
+    table = " ".join(command(*arguments, "--dry-run")[1].split())
+    assert ("learning_rate 0.002" in table, "steps, at most 60" in table) == (True, True)
+    assert not (tmp_path / "out").exists()
+
+
 def test_using_a_model(command, run, corpus, tmp_path):
     model = fe.load(run)
 
@@ -87,7 +103,10 @@ def test_labels_stay_text_in_the_terminal(command, run, tmp_path):
         (["train", "a.txt", "--out", "a.txt"], "is a file"),
         (["train", "a.txt", "--out", "a.txt/run"], "Not a directory"),
         (["train", "a.txt", "--out", "run", "--config", "a.txt"], "not valid TOML"),
-        (["train", "a.txt", "--out", "run", "--mask-rate", "30"], "below 1"),
+        (
+            ["train", "a.txt", "--out", "run", "--mask-rate", "30"],
+            "`--mask-rate 30.0` is not valid. Expected `float` < 1.0",
+        ),
         (["fill", "./missing", "[MASK]"], "does not exist"),
         (["evaluate", ".", "a.txt"], "no config.json"),
     ],

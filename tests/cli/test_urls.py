@@ -8,7 +8,8 @@ import pytest
 import flax_embed as fe
 from flax_embed import cli
 from flax_embed._base import storage
-from flax_embed.jobs.export import encode_file, save_vectors
+from flax_embed.jobs.encode import encode_file
+from flax_embed.jobs.vectors import save_vectors
 from support import QUICK, small_encoder
 
 URL = "gs://bucket/run"

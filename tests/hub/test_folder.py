@@ -85,10 +85,10 @@ def test_other_variants_are_refused_by_transformers_and_open_here(
 @pytest.mark.parametrize(
     ("family", "structure"),
     [
-        ("bert", (False, False, False, None, "tanh", True)),
+        ("bert", (False, False, False, "mlp", "tanh", True)),
         ("roberta", (False, False, False, "gelu", "tanh", False)),
-        ("distilbert", (False, False, False, None, "relu", False)),
-        ("modernbert", (True, True, True, None, "tanh", False)),
+        ("distilbert", (False, False, False, "mlp", "relu", False)),
+        ("modernbert", (True, True, True, "mlp", "tanh", False)),
     ],
 )
 def test_our_own_type_takes_the_structure_that_it_omits_from_its_family(family, structure):
@@ -102,6 +102,14 @@ def test_our_own_type_takes_the_structure_that_it_omits_from_its_family(family, 
     written = json.loads(json.dumps(config_file.to_json(config)))
     assert not written["encoder"].keys() & names
     assert config_file.from_json(written) == config
+
+
+def test_a_shape_that_its_family_cannot_have_is_saved_under_our_own_type(tmp_path, tokenizer):
+    """ModernBERT's RoPE could not rotate these heads, which are three wide."""
+    model = fe.Model(small_encoder(positions="alibi", features=24, num_heads=8), tokenizer)
+    model.save(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "flax_embed"
+    np.testing.assert_array_equal(fe.load(tmp_path).logits("cat dog"), model.logits("cat dog"))
 
 
 def test_a_tied_table_is_one_weight_in_memory_and_on_disk(tmp_path, tokenizer):

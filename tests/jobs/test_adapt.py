@@ -4,10 +4,11 @@ import pytest
 
 import flax_embed as fe
 from flax_embed._base.compute import Compute
+from flax_embed.data.splits import held_out_characters
 from flax_embed.encoder import surgery
 from flax_embed.inference.comparing import fair_losses
-from flax_embed.jobs.adapt import _staged_optimizer
-from flax_embed.jobs.settings import AdaptSettings
+from flax_embed.runner.optimizer import new_tokens_first
+from flax_embed.runner.recipe import Optimization
 from reference import PAIR, assert_matches_transformers
 from support import BERT_TINY, QUICK, files_in, small_encoder, story
 
@@ -72,7 +73,9 @@ def test_fair_loss_of_a_model_that_guesses_evenly_counts_its_pieces(tokenizer):
 @pytest.mark.parametrize("lines", [2, 50, 3000])
 def test_a_corpus_splits_without_loss_or_overlap(tmp_path, lines):
     (tmp_path / "a.txt").write_text("\n".join(f"line {n:04}" for n in range(lines)))
-    rest, held = ([text for text, _ in part.passages()] for part in fe.Corpus(tmp_path).split())
+    whole = fe.Corpus(tmp_path)
+    parts = whole.split_at(held_out_characters(whole))
+    rest, held = ([text for text, _ in part.passages()] for part in parts)
     assert sorted(rest + held) == [f"line {n:04}" for n in range(lines)]
     assert len(held) == pytest.approx(lines / 20, abs=1, rel=0.1)
 
@@ -122,7 +125,7 @@ def test_new_rows_train_alone_first_and_longer_positions_get_a_warning(run, tmp_
         "head/bias": new,
     }
     assert fe.load(tmp_path / "staged").max_length == 48
-    assert "fill only 0 rows of 40 tokens" in caplog.text
+    assert "fill only 0 sequences of 40 tokens" in caplog.text
 
     caplog.clear()
     (tmp_path / "a.txt").write_text(("the cat in the barnyard " * 300 + "\n") * 4)
@@ -131,17 +134,17 @@ def test_new_rows_train_alone_first_and_longer_positions_get_a_warning(run, tmp_
 
 
 @pytest.mark.parametrize(("factor", "rate"), [(0.0, 1.0), (0.1, 1.0), (0.1, 0.0)])
-def test_the_embedding_warmup_slows_old_rows_and_never_new_ones(factor, rate):
-    settings = AdaptSettings(
+def test_the_embedding_warmup_slows_old_tokens_and_never_new_ones(factor, rate):
+    spec = Optimization(
         optimizer="adamw",
         learning_rate=1.0,
         weight_decay=0.0,
         embedding_rate=rate,
         embedding_warmup=1,
         embedding_warmup_factor=factor,
-        new_rows_steps=1,
+        muon_head=False,
     )
-    optimizer = _staged_optimizer({"embed/embedding": 1}, settings, Compute("float32", "cpu"))
+    optimizer = new_tokens_first(spec, Compute("float32", "cpu"), {"embed/embedding": 1}, steps=1)
     ones = {"embed": {"embedding": np.ones((2, 1), np.float32)}}
     state, update = optimizer.init(ones), jax.jit(optimizer.update)
     for old_rate in (0, factor * rate, rate):

@@ -99,7 +99,7 @@ def test_a_sentence_model_that_is_trained_further_does_not_pass_for_one(
     model.sentence = SentenceRules("cls", normalize=True, max_length=16)
     model.save(base := tmp_path / "base")
     data = write(tmp_path / "a.jsonl", [{"text": "a", "text_pair": c, "label": c} for c in "abab"])
-    monkeypatch.setattr(terminal, "start", lambda: None)
+    monkeypatch.setattr(terminal, "start", lambda **_: None)
     for command in (["train", corpus, "--from", base], ["finetune", base, data]):
         out = tmp_path / command[0]
         arguments = [*command, "--out", out, *flags(QUICK | {"steps": 1})]

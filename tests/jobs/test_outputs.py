@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import flax_embed as fe
-from flax_embed.jobs.export import encode_file, save_vectors
+from flax_embed.jobs.encode import encode_file
+from flax_embed.jobs.vectors import save_vectors
 from flax_embed.text.word_vectors import write_word_vectors
 from support import files_in, launch, small_encoder
 
@@ -73,7 +74,7 @@ def test_an_empty_file_and_other_vectors_are_replaced(model, tmp_path, name):
 
 KILLED = """
 import os, pathlib, signal, sys, types
-from flax_embed.jobs.export import encode_file
+from flax_embed.jobs.encode import encode_file
 
 model = types.SimpleNamespace(
     vector_features=32,

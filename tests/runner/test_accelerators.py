@@ -1,24 +1,21 @@
 """What a run decides for devices that are not here."""
 
-import math
-
 import jax
 import pytest
 
 import flax_embed as fe
 from flax_embed._base.hardware import Hardware
-from flax_embed.jobs import fitting
-from flax_embed.jobs.masked_lm import batch_and_epochs
-from flax_embed.jobs.settings import TrainSettings
+from flax_embed.runner import devices, recipe
+from flax_embed.runner.overrides import read_overrides
 from support import QUICK
 
 
-def hardware(platform, devices):
-    return Hardware([None] * devices, platform, "bfloat16", 60 * 10**9)
+def hardware(platform, count):
+    return Hardware([None] * count, platform, "bfloat16", 60 * 10**9)
 
 
 @pytest.mark.parametrize(
-    ("platform", "devices", "corpus_tokens", "epochs", "batch_tokens", "steps"),
+    ("platform", "count", "corpus_tokens", "epochs", "batch_tokens", "steps"),
     [
         ("cpu", 1, 100_000, 5, 2048, 245),
         ("gpu", 1, 100_000, 5, 2048, 245),
@@ -32,32 +29,30 @@ def hardware(platform, devices):
     ],
 )
 def test_the_batch_and_the_budget_follow_the_corpus_and_the_devices(
-    platform, devices, corpus_tokens, epochs, batch_tokens, steps
+    platform, count, corpus_tokens, epochs, batch_tokens, steps
 ):
-    settings = TrainSettings(max_length=512)
-    rows, epochs = batch_and_epochs(settings, hardware(platform, devices), corpus_tokens, epochs)
-    assert (512 * rows, math.ceil(epochs * corpus_tokens / batch_tokens)) == (batch_tokens, steps)
+    asked = read_overrides("adapt" if epochs == 5 else "train")
+    machine = hardware(platform, count)
+    data = recipe.DataSize(corpus_tokens / 512, tokens=corpus_tokens)
+    batch_size = recipe.batching(asked, machine, data, 512).batch_size
+    budget = recipe.budget(asked, machine, data, 512, batch_size)
+    assert (512 * batch_size, budget.steps, budget.minutes) == (batch_tokens, steps, 10)
 
 
 def test_a_batch_size_that_is_asked_for_stands():
-    settings = TrainSettings(max_length=512, batch_size=256)
-    assert batch_and_epochs(settings, hardware("gpu", 8), 100_000, 5) == (256, 5)
+    asked, data = read_overrides("adapt", batch_size=256), recipe.DataSize(256, tokens=100_000)
+    assert recipe.batching(asked, hardware("gpu", 8), data, 512).batch_size == 256
+    assert recipe.budget(asked, hardware("gpu", 8), data, 512, 256).epochs == 5
 
 
 def test_adapt_on_accelerators_takes_as_many_steps_as_on_a_cpu(run, corpus, tmp_path, monkeypatch):
-    class Planned(Exception):
-        pass
-
-    def plan(folder, settings, model, course, *_):
-        raise Planned(settings.batch_size, course.default_steps)
-
-    monkeypatch.setattr("flax_embed.jobs.adapt.run", plan)
+    monkeypatch.setattr(devices, "fitted", lambda setup: setup)
+    monkeypatch.setattr("flax_embed.jobs.adapt.describe", lambda setup: setup.plan)
     plans = []
-    for devices in (hardware("cpu", 1), hardware("gpu", 8)):
-        monkeypatch.setattr("flax_embed.jobs.adapt.start_devices", lambda _, here=devices: here)
-        with pytest.raises(Planned) as planned:
-            fe.adapt(run, corpus, tmp_path, new_tokens=0)
-        plans.append(planned.value.args)
+    for machine in (hardware("cpu", 1), hardware("gpu", 8)):
+        monkeypatch.setattr(devices, "start_devices", lambda _, here=machine: here)
+        plan = fe.adapt(run, corpus, tmp_path, new_tokens=0, dry_run=True)
+        plans.append((plan.batching, plan.budget))
     assert plans[0] == plans[1]
 
 
@@ -71,10 +66,11 @@ def compiler_that_fits(micro_batches, remat, monkeypatch, error="RESOURCE_EXHAUS
         return {"weights": 1, "optimizer": 1, "gradients_and_activations": 1}
 
     monkeypatch.setattr(fe.Trainer, "memory", memory)
-    monkeypatch.setattr(fitting, "device_memory", lambda: 10**6)
+    monkeypatch.setattr(devices, "device_memory", lambda: 4 * 10**6)
     return tried
 
 
+@pytest.mark.devices
 def test_a_step_that_the_compiler_refuses_is_split_further(corpus, monkeypatch):
     tried = compiler_that_fits(6, True, monkeypatch)
     settings = fe.dry_run(corpus, **QUICK | {"batch_size": 24})["settings"]
@@ -82,6 +78,7 @@ def test_a_step_that_the_compiler_refuses_is_split_further(corpus, monkeypatch):
     assert (settings["micro_batches"], settings["remat"]) == (6, True)
 
 
+@pytest.mark.devices
 def test_a_step_that_the_compiler_always_refuses_is_an_error(corpus, monkeypatch):
     compiler_that_fits(99, True, monkeypatch)
     with pytest.raises(fe.InputError, match="A step needs more on each device"):

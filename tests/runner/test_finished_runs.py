@@ -10,8 +10,9 @@ import orbax.checkpoint.experimental.v1 as ocp
 import pytest
 
 import flax_embed as fe
-from flax_embed.jobs.run_folder import RunFolder, claim
-from flax_embed.jobs.settings import TrainSettings
+from flax_embed.runner.opening import claim
+from flax_embed.runner.run_folder import RunFolder
+from flax_embed.runner.settings import Overrides
 from flax_embed.training.metrics import read_metrics
 from support import QUICK, ROOT, files_in
 
@@ -36,7 +37,7 @@ def weights(folder):
 
 
 def opened(path, command="train"):
-    return RunFolder(path, command, TrainSettings(), {})
+    return RunFolder(path, Overrides(command, {}))
 
 
 def test_a_length_given_by_mistake_can_be_taken_back(run, copy, corpus):
@@ -122,10 +123,11 @@ def test_format_2_s_model_counts_as_finished_only_if_it_is_the_recorded_run_s(st
 
 
 def test_a_derived_setting_binds_only_once_there_is_work_to_keep(copy):
-    assert opened(copy).settings.warmup_steps == 3
+    assert opened(copy).overrides.values["warmup_steps"] == 3
     shutil.rmtree(copy / "checkpoints")
     (copy / "model.safetensors").unlink()
-    assert (opened(copy).settings.warmup_steps, opened(copy).settings.batch_size) == (None, 8)
+    assert "warmup_steps" not in opened(copy).overrides
+    assert opened(copy).overrides.values["batch_size"] == 8
 
 
 def test_resuming_remembers_what_was_asked(copy):
@@ -133,6 +135,6 @@ def test_resuming_remembers_what_was_asked(copy):
         return tomllib.loads((copy / "run.toml").read_text())
 
     before, folder = document(), opened(copy)
-    folder.record(folder.settings.decide(steps=60), decay_start=36)
+    folder.record(folder.overrides.values, decay_start=36)
     assert document()["finished"] == before["finished"]
     assert {"num_heads", "warmup_steps"} <= document()["derived"].keys() <= before["derived"].keys()

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import flax_embed as fe
+from flax_embed.data import splits
 from flax_embed.data.tokenized import TokenizedText
-from flax_embed.jobs import adapt, masked_lm, train
-from flax_embed.jobs.learn_tokenizer import measure
+from flax_embed.diagnostics.comparison import tokenizer_fit
+from flax_embed.jobs import adapt, train
 from support import QUICK, ROOT, files_in, small_encoder, story
 
 LINES = story(400)
@@ -26,27 +27,20 @@ class Stopped(Exception):
 def begin(monkeypatch, tmp_path):
     """Returns a function that calls a job, and returns its training and held-out documents."""
 
-    def course(settings, tokenizer, *texts, **options):
-        for text in texts[:2]:
-            seen.append(
-                [text.ids[a:b].tolist() for a, b in zip(text.starts, text.ends, strict=True)]
-            )
-        return original(settings, tokenizer, *texts, **options)
-
-    def run(folder, settings, *_):
-        folder.record(settings, decay_start=0)
-        raise Stopped
+    def execute(setup, folder, _):
+        folder.record(setup.plan.lasting(6).settings(), decay_start=0)
+        raise Stopped(setup.task.packed.text, setup.task.held_out)
 
     def begin(job, *arguments, **options):
-        seen.clear()
-        with pytest.raises(Stopped):
+        with pytest.raises(Stopped) as stopped:
             job(*arguments, **options)
-        return list(seen)
+        return [
+            [text.ids[a:b].tolist() for a, b in zip(text.starts, text.ends, strict=True)]
+            for text in stopped.value.args
+        ]
 
-    seen, original = [], masked_lm.course
-    monkeypatch.setattr(masked_lm, "course", course)
-    monkeypatch.setattr(train, "run", run)
-    monkeypatch.setattr(adapt, "run", run)
+    monkeypatch.setattr(train, "execute", execute)
+    monkeypatch.setattr(adapt, "execute", execute)
     monkeypatch.chdir(tmp_path)
     return begin
 
@@ -84,15 +78,15 @@ def test_reports_of_lengths_take_lines_unless_told_otherwise(tmp_path, tokenizer
     (path := tmp_path / "a.txt").write_text("cat dog\n" * 50 + "\n" + "cat dog\n" * 50)
     model = fe.Model(small_encoder(task="none"), tokenizer)
     for documents, unit, longest in [("auto", "line", 4), ("block", "block", 102)]:
-        report = measure(tokenizer, fe.Corpus(path, documents=documents))
+        report = tokenizer_fit(tokenizer, fe.Corpus(path, documents=documents))
         assert (report["documents"], report["document_lengths"]["max"]) == (unit, longest)
         findings = fe.doctor(model, corpus=path, documents=documents)["findings"]
         (lengths,) = [finding for finding in findings if finding["check"] == "lengths"]
         assert f"({unit}): p50 {longest}," in lengths["message"]
         assert ("--documents block" in lengths["fix"]) == (documents == "auto")
 
-    held_out = fe.Corpus(path).split()[1]
-    report = measure(tokenizer, held_out)
+    _, held_out = fe.Corpus(path).split_at(splits.held_out_characters(fe.Corpus(path)))
+    report = tokenizer_fit(tokenizer, held_out)
     assert report["document_lengths"]["max"] == 4
     assert report["tokens"] == fe.tokenize(held_out, tokenizer).num_tokens
 
@@ -103,7 +97,7 @@ def test_a_resumed_run_keeps_its_documents_and_split_when_the_rules_change(
     (tmp_path / "a.txt").write_text(STRAY_BLANKS)
     first = begin(job, "a.txt", "out")
     monkeypatch.setattr(fe.Corpus, "_unit", lambda *_: "line")
-    monkeypatch.setattr(fe.Corpus, "held_out_bounds", lambda _: [0, 100])
+    monkeypatch.setattr(splits, "held_out_characters", lambda _: [0, 100])
     monkeypatch.setattr(TokenizedText, "held_out_bounds", lambda _: np.array([0, 9]))
     assert begin(job, "a.txt", "new") != first
     monkeypatch.setenv("FLAX_EMBED_CACHE", str(tmp_path / "empty"))

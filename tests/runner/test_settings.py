@@ -1,18 +1,25 @@
 """Keywords, configuration files and run.toml, without training."""
 
+import dataclasses
 import tarfile
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import flax_embed as fe
 from flax_embed._base.hardware import Hardware
-from flax_embed.jobs import starting
-from flax_embed.jobs.run_folder import RunFolder
-from flax_embed.jobs.settings import FinetuneSettings, TrainSettings
-from flax_embed.jobs.train import from_scratch
-from support import ROOT, small_encoder
+from flax_embed.runner import recipe
+from flax_embed.runner.opening import open_run
+from flax_embed.runner.overrides import read_overrides
+from flax_embed.runner.plan import resolve
+from flax_embed.runner.preparation.finetuning import prepare_finetuning
+from flax_embed.runner.run_folder import RunFolder
+from flax_embed.runner.settings import Spec, setting
+from support import QUICK, ROOT, files_in
 
 CPU = Hardware([None], "cpu", "float32", 10**10)
 
@@ -27,49 +34,57 @@ def written(folder, text):
     return folder / "run.toml"
 
 
-def decided(tokenizer, config=None, **given):
-    asked = TrainSettings.create(config, **given)
-    return starting.new_config(from_scratch(asked, CPU), tokenizer)[1]
+def shape_and_rate(config, **given):
+    asked = read_overrides("train", config, **given)
+    shape = recipe.architecture(asked, CPU)
+    return shape.num_heads, shape.mlp_features, recipe.optimization(asked, CPU, None).learning_rate
 
 
-def shape_and_rate(settings):
-    return settings.num_heads, settings.mlp_features, settings.learning_rate
+def test_what_a_run_derived_is_derived_again(run):
+    assert shape_and_rate(run / "run.toml", size="base") == (12, 1536, 0.00082)
+    assert read_overrides("train", run / "run.toml").values == QUICK | {"steps": 60}
 
 
-def test_what_a_run_derived_is_derived_again(run, tokenizer):
-    settings = decided(tokenizer, run / "run.toml", size="base")
-    assert shape_and_rate(settings) == (12, 1536, 0.00082)
-    assert (settings.steps, settings.batch_size, settings.warmup_steps) == (60, 8, None)
-
-
-def test_an_edited_run_toml_is_followed(run, tokenizer, tmp_path):
+def test_an_edited_run_toml_is_followed(run, tmp_path):
     text = (run / "run.toml").read_text().replace('size = "tiny"', 'size = "base"', 1)
     text = text.replace("learning_rate = 0.002", "learning_rate = 0.5", 1)
-    assert shape_and_rate(decided(tokenizer, written(tmp_path, text))) == (12, 1536, 0.5)
+    assert shape_and_rate(written(tmp_path, text)) == (12, 1536, 0.5)
 
 
-def test_in_format_2_a_value_that_is_the_default_counts_as_derived(tokenizer, tmp_path):
+def test_in_format_2_a_value_that_is_the_default_counts_as_derived(tmp_path):
     config = written(tmp_path, stored_toml("train"))  # It asked for `mlp_features=8`.
-    assert shape_and_rate(decided(tokenizer, config, size="base")) == (12, 8, 0.00082)
-    bert = decided(tokenizer, config, arch="bert")
+    assert shape_and_rate(config, size="base") == (12, 8, 0.00082)
+    bert = recipe.architecture(read_overrides("train", config, arch="bert"), CPU)
     assert (bert.positions, bert.segments, bert.epsilon) == ("learned", "on", 1e-12)
+
+
+def test_a_run_of_format_1_is_refused_untouched_and_its_model_loads(corpus, tmp_path):
+    with tarfile.open(ROOT / "tests/fixtures/runs-7775646.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder = written(tmp_path / "train", stored_toml("train").replace("at = 2", "at = 1")).parent
+    (folder / ".lock").touch()
+    before = files_in(folder)
+    with pytest.raises(fe.InputError, match=r"format 1, .* Its model still loads"):
+        fe.train(corpus, folder)
+    assert files_in(folder) == before
+    assert fe.load(folder).config.mlp_features == 8
 
 
 @pytest.mark.parametrize("budget", [{"minutes": 2.0}, {"epochs": 2.0}])
 def test_a_budget_outlives_a_resumption_that_leaves_it_out(tmp_path, budget):
-    for asked in (FinetuneSettings(**budget), FinetuneSettings()):
-        folder = RunFolder(tmp_path, "finetune", asked, {})
-        folder.record(folder.settings.decide(steps=7), decay_start=1)
-        assert FinetuneSettings.create(tmp_path / "run.toml") == FinetuneSettings(**budget)
+    for given_now in (budget, {}):
+        folder = RunFolder(tmp_path, read_overrides("finetune", **given_now))
+        folder.record({**folder.overrides.values, "steps": 7}, decay_start=1)
+        assert read_overrides("finetune", tmp_path / "run.toml").values == budget
 
 
 def test_a_flag_s_budget_replaces_the_file_s_and_two_at_once_are_refused(tmp_path):
     config = written(tmp_path, "steps = 9")
-    assert FinetuneSettings.create(config, epochs=5) == FinetuneSettings(epochs=5)
+    assert read_overrides("finetune", config, epochs=5).values == {"epochs": 5}
     with pytest.raises(fe.InputError, match="`steps` or `epochs`, not both"):
-        FinetuneSettings.create(steps=9, epochs=5)
+        read_overrides("finetune", steps=9, epochs=5)
     with pytest.raises(fe.InputError, match="`minutes` or `epochs`, not both"):
-        FinetuneSettings.create(written(tmp_path, "minutes = 1\nepochs = 2"))
+        read_overrides("finetune", written(tmp_path, "minutes = 1\nepochs = 2"))
 
 
 @pytest.mark.parametrize(
@@ -83,17 +98,75 @@ def test_a_flag_s_budget_replaces_the_file_s_and_two_at_once_are_refused(tmp_pat
     ],
 )
 def test_an_array_library_s_scalar_is_taken_as_python_s(name, value, plain):
-    taken = getattr(TrainSettings.create(**{name: value}), name)
+    taken = read_overrides("train", **{name: value}).values[name]
     assert (taken, type(taken)) == (plain, type(plain))
 
 
-@pytest.mark.parametrize(("format_2", "rate"), [(False, 0), (True, 0.1)])
+@pytest.mark.parametrize(("format_2", "rate"), [(False, 0.25), (True, 0)])
 def test_dropout_reaches_the_head_unless_the_run_began_without_that(tmp_path, format_2, rate):
-    encoder = small_encoder("bert", task="classification", labels=("a", "b"), head_dropout=0.1)
+    with tarfile.open(ROOT / "tests/fixtures/runs-7775646.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    out = tmp_path / ("finetune" if format_2 else "new")
     if format_2:
-        written(tmp_path, stored_toml("finetune") + "dropout = 0.0\n")
+        written(out, stored_toml("finetune") + "dropout = 0.25\n")
     for _ in range(2):  # The second time it is of today's format.
-        folder = RunFolder(tmp_path, "finetune", FinetuneSettings(dropout=0.0, steps=6), {})
-        changed = starting.with_head_dropout(encoder, folder.settings, folder)
-        assert changed.config.head_dropout == rate
-        folder.record(folder.settings, decay_start=1)
+        with open_run("finetune", out, None, {"dropout": 0.25, "steps": 6}) as run:
+            plan = prepare_finetuning(run, tmp_path / "base", tmp_path / "pets.jsonl", None).plan
+            assert (plan.model.head_dropout, plan.model.dropout) == (rate, 0.25)
+            run.folder.record(plan.settings(), decay_start=1)
+
+
+@given(
+    command=st.sampled_from(["train", "adapt", "finetune"]),
+    platform=st.sampled_from(["cpu", "gpu"]),
+    devices=st.sampled_from([1, 3, 8]),
+    given_now=st.fixed_dictionaries(
+        {},
+        optional={
+            "steps": st.integers(1, 10**6),
+            "learning_rate": st.floats(1e-6, 1),
+            "micro_batches": st.integers(1, 5),
+            "warmup_steps": st.integers(0, 99),
+            "optimizer": st.sampled_from(["adamw", "muon"]),
+            "seed": st.integers(0, 99),
+        },
+    ),
+)
+def test_a_plan_is_whole_follows_what_was_asked_and_resolves_to_itself(
+    command, platform, devices, given_now
+):
+    hardware = Hardware([None] * devices, platform, "bfloat16", 10**10)
+    model = fe.EncoderConfig.preset(vocab_size=50, num_layers=1)
+    data = recipe.DataSize(900, tokens=10**5, examples=4000 if command == "finetune" else 0)
+    plan = resolve(read_overrides(command, **given_now), hardware, model, data)
+
+    assert None not in jax.tree.leaves(dataclasses.asdict(plan), is_leaf=lambda x: x is None)
+    assert plan.settings().items() >= given_now.items()
+    assert plan.batching.batch_size % (devices * plan.placement.micro_batches) == 0
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        plan.optimization.learning_rate = 1
+
+    plan = plan.lasting(plan.budget.steps)
+    again = resolve(read_overrides(command, **plan.settings()), hardware, model, data)
+    assert again.settings() == plan.settings()
+
+
+class Smoothing(Spec):
+    label_smoothing: float = setting(0.1, ge=0, lt=1)
+    """Share of the label to spread over all classes."""
+
+
+def test_a_declaration_is_all_that_a_new_setting_needs(monkeypatch, tmp_path):
+    monkeypatch.setitem(recipe._OWN, "finetune", (Smoothing,))
+    declared = recipe.declared("finetune")["label_smoothing"]
+    assert declared.help("finetune") == ("Share of the label to spread over all classes.", 0.1)
+    asked = read_overrides("finetune", written(tmp_path, "label-smoothing = 0.3"))
+    assert asked.apply(Smoothing()).label_smoothing == 0.3
+    with pytest.raises(fe.InputError, match=r"`label_smoothing=1` .* < 1"):
+        read_overrides("finetune", label_smoothing=1)
+
+    (out := tmp_path / "run").mkdir()
+    RunFolder(out, asked).record({**asked.values, "steps": 1}, decay_start=1)
+    assert RunFolder(out, read_overrides("finetune")).overrides.values["label_smoothing"] == 0.3
+    with pytest.raises(fe.InputError, match=r"label_smoothing was 0\.3, now 0\.2"):
+        RunFolder(out, read_overrides("finetune", label_smoothing=0.2))

@@ -17,9 +17,10 @@ import tensorstore
 import flax_embed as fe
 from flax_embed._base import scratch, storage
 from flax_embed.hub.sentence import SentenceRules
-from flax_embed.jobs.resuming import publish
-from flax_embed.jobs.run_folder import RunFolder, claim
-from flax_embed.jobs.settings import TrainSettings
+from flax_embed.runner.opening import claim
+from flax_embed.runner.publishing import publish
+from flax_embed.runner.run_folder import RunFolder
+from flax_embed.runner.settings import Overrides
 from flax_embed.training.checkpoints import Checkpoints, Schedule
 from flax_embed.training.step import TrainState
 from support import files_in, small_encoder
@@ -170,11 +171,11 @@ def test_saving_a_first_model(start, models):
 
 def test_a_longer_run_replaces_a_model_and_run_toml_stays_true(start, models):
     def opened(path):
-        return RunFolder(path, "train", TrainSettings(), {})
+        return RunFolder(path, Overrides("train", {}))
 
     def finish(path, steps, model):
         folder = opened(path)
-        folder.record(TrainSettings(steps=steps), decay_start=1)
+        folder.record({"steps": steps}, decay_start=1)
         publish(folder, model, steps)
 
     def model_in(path):

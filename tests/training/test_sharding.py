@@ -10,8 +10,10 @@ from flax import nnx
 import flax_embed as fe
 from flax_embed._base.hardware import Hardware
 from flax_embed._base.trees import named_leaves
-from flax_embed.jobs import fitting
-from flax_embed.jobs.settings import TrainSettings
+from flax_embed.runner import devices
+from flax_embed.runner.plan import resolve
+from flax_embed.runner.recipe import DataSize
+from flax_embed.runner.settings import Overrides
 from support import QUICK, batch_of, small_encoder
 
 VOCABULARY = 1002  # Like 30,522, it does not divide by 4.
@@ -149,7 +151,8 @@ def test_a_bad_mesh_is_refused(mesh):
 def test_the_default_mesh(gigabytes, size, vocabulary, expected):
     hardware = Hardware(jax.devices(), "gpu", "bfloat16", gigabytes * 10**9)
     config = fe.EncoderConfig.preset("bert", size, vocab_size=vocabulary)
-    assert fitting.choose_mesh(TrainSettings(), config, hardware).devices.shape == expected
+    plan = resolve(Overrides("train", {}), hardware, config, DataSize(1000, tokens=10**6))
+    assert fe.make_mesh(plan.placement.mesh).devices.shape == expected
 
 
 def test_a_dry_run_allocates_nothing_and_foretells_the_run(corpus, tmp_path, monkeypatch):
@@ -178,11 +181,11 @@ def test_a_dry_run_allocates_nothing_and_foretells_the_run(corpus, tmp_path, mon
 
 def test_what_does_not_fit_is_accumulated_and_then_refused(corpus, monkeypatch):
     settings = {"max_length": 128, "batch_size": 256, "precision": "float32", "mesh": "data=4"}
-    monkeypatch.setattr(fitting, "device_memory", lambda: 60 * 10**6)
+    monkeypatch.setattr(devices, "device_memory", lambda: 60 * 10**6)
     plan = fe.dry_run(corpus, **settings)
     assert plan["settings"]["micro_batches"] > 1
     assert sum(plan["bytes_per_device"].values()) < 60 * 10**6
-    monkeypatch.setattr(fitting, "device_memory", lambda: 10**6)
+    monkeypatch.setattr(devices, "device_memory", lambda: 4 * 10**6)
     with pytest.raises(fe.InputError, match=r"A step needs .* GB on each device"):
         fe.dry_run(corpus, **settings)
 

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import flax_embed as fe
-from flax_embed.training.loop import Plan, fit
+from flax_embed.training.loop import LoopConfig, fit
 from flax_embed.training.metrics import best_step, read_metrics
 from support import batch_of, small_encoder
 
@@ -111,7 +111,7 @@ def test_an_uneven_batch_is_refused_before_compiling():
 @pytest.mark.parametrize("bad_steps", [2, 3])
 def test_gradients_that_are_not_finite_are_skipped_and_then_stop_the_run(tmp_path, bad_steps):
     trainer = fe.Trainer(Scalar(), optax.sgd(1), linear_loss, mesh=mesh_of(1))
-    plan = Plan(
+    config = LoopConfig(
         steps=6,
         learning_rate=1,
         warmup_steps=0,
@@ -125,13 +125,13 @@ def test_gradients_that_are_not_finite_are_skipped_and_then_stop_the_run(tmp_pat
         fit(
             trainer,
             lambda step: scalar_batch([[np.nan if 1 <= step <= bad_steps else 1]], [[1]]),
-            plan,
+            config,
             tmp_path,
             evaluate=lambda _: {},
         )
 
     if bad_steps == 3:
-        with pytest.raises(fe.InputError, match="not finite on 3 steps in a row"):
+        with pytest.raises(fe.DivergedError, match="not finite on 3 steps in a row"):
             go()
     else:
         go()
@@ -154,7 +154,7 @@ def test_a_step_that_is_not_finite_leaves_the_optimiser_as_it_was(platform, grad
 
 def test_the_best_step_outlives_later_ones_and_is_restored(tmp_path):
     trainer = fe.Trainer(Scalar(), optax.sgd(1), linear_loss, mesh=mesh_of(1))
-    plan = Plan(
+    config = LoopConfig(
         steps=6,
         learning_rate=1,
         warmup_steps=0,
@@ -167,7 +167,7 @@ def test_the_best_step_outlives_later_ones_and_is_restored(tmp_path):
     outcome = fit(
         trainer,
         lambda _: scalar_batch([[1]], [[1]]),
-        plan,
+        config,
         tmp_path,
         evaluate=lambda m: {"score": -abs(m.weight[...].item() + 2)},
     )

@@ -6,6 +6,8 @@ from a tied head and weight decay. So it is noise, perhaps round a centre that o
 
 import numpy as np
 
+from flax_embed.ops.functions import unit_length_numpy
+
 _SAMPLE = 8192
 _SEEDS = 2048
 _CORE = 24
@@ -21,11 +23,8 @@ _NEAR_CORE = 0.8
 def units(vectors: np.ndarray, centre: np.ndarray | float = 0.0) -> np.ndarray:
     """Returns each vector's direction from `centre`, or zero where it has none or is not finite."""
     offsets = vectors - centre  # The only copy: a table may be a gigabyte.
-    lengths = np.sqrt(np.einsum("ij,ij->i", offsets, offsets))
-    usable = np.isfinite(lengths) & (lengths > 0)
-    offsets[~usable] = 0
-    offsets /= np.where(usable, lengths, 1)[:, None]
-    return offsets
+    offsets[~np.isfinite(offsets.sum(1))] = 0
+    return unit_length_numpy(offsets, out=offsets)
 
 
 def centred_units(table: np.ndarray) -> np.ndarray:

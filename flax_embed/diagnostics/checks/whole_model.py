@@ -44,7 +44,7 @@ def check_predictions(model: Model, text: TokenizedText) -> Iterator[Finding]:
     sample = next(chunked(spaced, lambda example: len(example.ids), _SCORED_TOKENS), [])
     if sum(len(example.labels) for example in sample) < _LEAST_MASKED:
         return
-    scores = score_tokens(model.for_task("masked_lm"), sample)
+    scores = score_tokens(model.masked_lm_encoder(), sample)
     loss = scores.summary()["loss"]
     unigram = scores.unigram_loss(text.counts)
     bands = [f"{b['accuracy']:.0%} at ranks {r}" for r, b in scores.bands(text.counts).items()]

@@ -152,6 +152,7 @@ _CLASS_OF_TYPE = {
     "roberta": "RobertaTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
 }
+_FORCED_CLASS = {"modernbert": GENERIC_CLASS}  # transformers ignores the class that these name.
 
 
 def read_tokenizer(source: Source, config: Settings) -> TokenizerFiles:
@@ -206,14 +207,14 @@ def read_tokenizer(source: Source, config: Settings) -> TokenizerFiles:
 
 
 def _find_class(name: str | None, model_type: str | None) -> _TokenizerClass | None:
-    """Returns None for the generic class, which ModernBERT gets whichever one it names."""
+    """Returns None for the generic class."""
     name = name or _CLASS_OF_TYPE.get(model_type or "", GENERIC_CLASS)
     if name.removesuffix("Fast") not in _CLASSES:
         known = ", ".join(known for known, rules in _CLASSES.items() if rules)
         raise InputError(
             f"Its tokenizer class is {name}; the supported classes are {known} and {GENERIC_CLASS}."
         )
-    return None if model_type == "modernbert" else _CLASSES[name.removesuffix("Fast")]
+    return _CLASSES[_FORCED_CLASS.get(model_type or "", name).removesuffix("Fast")]
 
 
 @contextmanager

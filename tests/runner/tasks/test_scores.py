@@ -22,8 +22,8 @@ from tokenizers import decoders, models, pre_tokenizers
 import flax_embed as fe
 from flax_embed.data.splits import stratified_tenth
 from flax_embed.inference import texts
-from flax_embed.jobs import finetune, tagging
 from flax_embed.jobs.predict import predict_file
+from flax_embed.runner.tasks import tagging, text_labels
 from flax_embed.text.columns import Columns
 from flax_embed.text.entities import Scheme
 from flax_embed.text.labelled import read_labelled
@@ -260,7 +260,7 @@ def test_the_kept_step_is_the_last_with_the_best_macro_f1(pairs):
 
 def test_a_run_keeps_its_split_when_the_rule_changes(pairs, monkeypatch):
     _, _, tune, result = pairs
-    monkeypatch.setattr(finetune, "stratified_tenth", lambda labels, classes: np.arange(3))
+    monkeypatch.setattr(text_labels, "stratified_tenth", lambda labels, classes: np.arange(3))
     assert tune()["loss"] == pytest.approx(result["loss"])
 
 

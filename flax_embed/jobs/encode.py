@@ -1,4 +1,4 @@
-"""Jobs that write arrays: `encode` for texts, and `vectors` for the token table."""
+"""`encode`: a vector for each text of a file."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,6 @@ from flax_embed._base.storage import local_path, replacing
 from flax_embed.inference.model import Model
 from flax_embed.text.columns import Columns
 from flax_embed.text.labelled import Texts
-from flax_embed.text.word_vectors import write_word_vectors
 
 
 def encode_file(
@@ -29,7 +28,7 @@ def encode_file(
     encoding: str = "utf-8",
     progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, Any]:
-    """Streams a vector for each line or row of `file` into the `.npy` file `out`."""
+    """Streams a vector for each line or record of `file` into the `.npy` file `out`."""
     if local_path(out).suffix.lower() != ".npy":
         raise InputError(f"{out} must end in .npy.")
     texts = Texts(file, Columns.for_model(model.inputs.columns, text=text_column), encoding)
@@ -57,11 +56,3 @@ def encode_file(
         "texts_cut": reader.texts_cut,
         "tokens_per_second": reader.tokens / (time.perf_counter() - started),
     }
-
-
-def save_vectors(model: Model, out: Path) -> dict[str, Any]:
-    """Writes the token table alone, a row for each token of the vocabulary."""
-    tokenizer = model.tokenizer
-    table = np.asarray(model.encoder.embed.embedding[...])[: tokenizer.size]
-    files = write_word_vectors(out, [tokenizer.token(i) for i in range(tokenizer.size)], table)
-    return {"files": list(map(str, files)), "rows": len(table), "features": table.shape[1]}

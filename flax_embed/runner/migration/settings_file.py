@@ -1,28 +1,14 @@
-"""Which of the settings in a run.toml were asked for, and which the run derived from those."""
+"""From a run.toml of format 2 to one of format 3."""
 
 from typing import Any
 
 from flax_embed.encoder.config import SIZES, EncoderConfig
-
-BUDGETS = ("steps", "minutes", "epochs")
-
-
-def derived_settings(document: dict[str, Any]) -> dict[str, Any]:
-    """Returns the settings that a run derived. One that has since been edited counts as asked."""
-    settings = document["settings"]
-    derived = document["derived"] if "derived" in document else _format_2_defaults(document)
-    return {name: value for name, value in derived.items() if settings.get(name) == value}
+from flax_embed.runner.recipe import BUDGETS
 
 
-def asked_settings(document: dict[str, Any]) -> dict[str, Any]:
-    """Returns the settings that a configuration file asks for, be it a run.toml or a plain one."""
-    settings = document.get("settings", document)
-    if document.keys() >= {"format", "run", "settings"}:
-        derived = derived_settings(document)
-        settings = {name: value for name, value in settings.items() if name not in derived}
-        if settings.keys().isdisjoint(BUDGETS):
-            settings |= {name: value for name, value in document["run"].items() if name in BUDGETS}
-    return {name.replace("-", "_"): value for name, value in settings.items()}
+def to_format_3(document: dict[str, Any]) -> dict[str, Any]:
+    """Adds the tables that format 2 lacks, but for `[finished]`, which depends on the folder."""
+    return document | {"derived": _format_2_defaults(document), "data": {"first_format": 2}}
 
 
 def _format_2_defaults(document: dict[str, Any]) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def commands(out: Path, *, rehearse: bool) -> dict[str, list[object]]:
         return [*benchmark, "training", *size, "--arch", arch, "--length", length, "--dropout", 0]
 
     benchmark, command = ["scripts/benchmark.py"], ["-m", "flax_embed"]
-    tests = ["-m", "pytest", "--verbose", "-p", "no:cacheprovider", "-m", "not devices"]
+    tests = ["-m", "pytest", "--verbose", "--cache-clear", "-m", "not devices"]
     return {
         "attention": [
             *tests,

@@ -82,9 +82,10 @@ def shared_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory, shared_folder):
+def private_cache(tmp_path_factory, pytestconfig):
+    """Compiled programs are keyed by their content, so other workers and later runs reuse them."""
     os.environ["FLAX_EMBED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    jax.config.update("jax_compilation_cache_dir", str(shared_folder / "compiled"))
+    jax.config.update("jax_compilation_cache_dir", str(pytestconfig.cache.mkdir("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

@@ -56,18 +56,21 @@ def compare(
     tokens: int = 0,
     seconds_at_limit: float = 0,
     warm_up: bool = True,
+    prepare_together: bool = False,
 ) -> None:
     """Prints each side's median and peak memory, and how many times as fast the first side is.
 
     `seconds_at_limit` is what the work's matrix products would take at the machine's best rate.
+    `prepare_together` lets the sides compile at the same time. They are still timed in turn.
     """
     results: dict[str, list[Timing]] = {name: [] for name in sides}
     with ExitStack() as stack:
         # A plain fork or spawn would start each side's peak memory at this process's.
         context = multiprocessing.get_context("forkserver")
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in sides}
-        for name, side in sides.items():
-            pools[name].submit(_prepare, side, warm_up).result()
+        preparing = (pools[name].submit(_prepare, side, warm_up) for name, side in sides.items())
+        for prepared in list(preparing) if prepare_together else preparing:
+            prepared.result()
         for _ in range(rounds):
             for name, pool in pools.items():
                 results[name].append(pool.submit(_time).result())

@@ -141,6 +141,7 @@ def main(args: argparse.Namespace) -> None:
             args.rounds,
             tokens=job.tokens,
             seconds_at_limit=training_seconds(job.config, job.tokens, MASK_RATE),
+            prepare_together=_on_gpu(),
         )
 
 

@@ -25,9 +25,10 @@ EXTEND: dict[str, Any] = {
     "in windows": None,
     "extrapolated": "extrapolate",
     "interpolated": "interpolate",
+    "with YaRN": "yarn",
 }
 _WAYS = {
-    "rope": ("extrapolated", "interpolated"),
+    "rope": ("extrapolated", "interpolated", "with YaRN"),
     "sinusoidal": ("extrapolated", "interpolated"),
     "learned": ("interpolated",),
     "alibi": ("extrapolated",),
@@ -80,6 +81,8 @@ def question(
     lab.once("longer rows", reading, ways)
     computed = {row: ways[row] for row in ways if row.rpartition(", ")[0] in ("RoPE", "sinusoidal")}
     lab.compare("rows of 4×, trained on", lengthened, computed, "loss")
+    rivals = {row: ways[row] for row in ("RoPE, extrapolated", "RoPE, with YaRN")}
+    lab.repeat("rows of 4×, trained on", lengthened, rivals)  # The default rests on these.
 
 
 if __name__ == "__main__":

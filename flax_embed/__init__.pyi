@@ -1,6 +1,7 @@
 from . import embedding as embedding
 from . import init as init
 from . import linen as linen
+from . import lora as lora
 from . import monitors as monitors
 from . import ops as ops
 from . import optim as optim
@@ -12,6 +13,8 @@ from ._base.errors import DivergedError as DivergedError
 from ._base.errors import InputError as InputError
 from ._base.hardware import fastest_precision as fastest_precision
 from ._base.hardware import tune_process as tune_process
+from .attention.kv_cache import KVCache as KVCache
+from .attention.multi_head import Attention as Attention
 from .data.batch import Batch as Batch
 from .data.batch import Rows as Rows
 from .data.masking import evaluation_examples as evaluation_examples
@@ -37,10 +40,11 @@ from .jobs.learn_tokenizer import learn_tokenizer as learn_tokenizer
 from .jobs.train import dry_run as dry_run
 from .jobs.train import prepare as prepare
 from .jobs.train import train as train
+from .runner.fitting import fit as fit
 from .text.corpus import Corpus as Corpus
 from .text.tokenizers.tokenizer import Tokenizer as Tokenizer
 from .text.tokenizers.wordpiece import corpus_tokenizer as corpus_tokenizer
 from .text.word_vectors import read_word_vectors as read_word_vectors
-from .training.mesh import born_sharded as born_sharded
 from .training.mesh import make_mesh as make_mesh
+from .training.placement import born_sharded as born_sharded
 from .training.trainer import Trainer as Trainer

@@ -1,21 +1,24 @@
 """The input layer of a Transformer: token + segment + position, LayerNorm, dropout."""
 
-import math
-from typing import Any
+import dataclasses
+from functools import partial
+from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Real
 
-from flax_embed import init, ops
+from flax_embed import init
 from flax_embed._base import options
 from flax_embed._base.arrays import AnyArray
-from flax_embed._base.errors import InputError, check_choice, check_positive
-from flax_embed.ops.layers import Dropout, LayerNorm
-from flax_embed.positions import extend, frequencies, sinusoidal
+from flax_embed._base.errors import InputError, check_choice, check_positive, check_rate
+from flax_embed.ops.embedding_spec import EmbeddingSpec, Tables
+from flax_embed.ops.functions import lookup
+from flax_embed.ops.layer_weights import checked, options_for_tables, planned_tables
+from flax_embed.ops.layers import Dropout, LayerNorm, RMSNorm
+from flax_embed.positions import extend
 
 
 class Frozen(nnx.Variable):
@@ -31,6 +34,8 @@ class TransformerEmbedding(nnx.Module):
       num_embeddings: The size of the vocabulary.
       features: Width of the output.
       max_length: The number of learned position embeddings. No other scheme has a limit.
+      embedding_features: Factorises the layer, as in ALBERT and ELECTRA: the embeddings and the
+        norm have this width, and a dense `projection` then maps them to `features`.
       positions: "learned" or "sinusoidal". "rope" and "alibi" act inside attention, so here they
         add nothing, like "none".
       position_offset: Reserved embeddings before the first learned position; RoBERTa has 2.
@@ -44,21 +49,29 @@ class TransformerEmbedding(nnx.Module):
       num_segments: The number of segment (token type) embeddings.
       scale_tokens: Multiplies token embeddings by √width. The default does so beside sinusoids
         only, which would otherwise drown embeddings of standard deviation 0.02.
-      norm: LayerNorm with scale and bias, with scale alone, with neither ("plain"), or none.
+      norm: LayerNorm with scale and bias, with scale alone, or with neither ("plain"); RMSNorm
+        with a scale ("rms"); or none.
       epsilon: Added to the variance, which is taken in float32.
       dropout_rate: The fraction of the outputs to drop in training.
       dropout_order: Whether dropout comes before or after the norm.
-      padding_id: A token whose embedding starts at zero and gets no gradient, from `attend` either.
+      padding_id: A token whose embedding gets no gradient, from `attend` either.
+      zero_padding: Starts that embedding at zero. If false it keeps its initial value, in a frozen
+        `padding_embedding` that stands in for its row of the table, beyond weight decay's reach.
       dtype: Of the output; by default `param_dtype`. Sums and the norm are float32 regardless.
       param_dtype: Of the parameters.
       embedding_init: Initialiser of the token embeddings.
       segment_init: Initialiser of the segment embeddings.
       position_init: Initialiser of learned position embeddings.
+      norm_scale_init: Initialiser of the norm's scale.
+      norm_bias_init: Initialiser of its bias.
+      projection_init: Initialiser of a factorised layer's matrix.
+      projection_bias_init: Initialiser of its bias.
       keep_rngs: Keeps a dropout stream in the layer. If false, calls must bring their `rngs`.
       rngs: The source of randomness.
 
     Raises:
-      InputError: If an option is not one of its choices, is out of range, or contradicts another.
+      InputError: If an option is not one of its choices, is out of range, or has no effect or
+        contradicts another; or if an initialiser returns another shape.
 
     Example:
       >>> layer = TransformerEmbedding(100, 8, positions="sinusoidal", rngs=nnx.Rngs(0))
@@ -72,6 +85,7 @@ class TransformerEmbedding(nnx.Module):
         features: int,
         max_length: int = 512,
         *,
+        embedding_features: int | None = None,
         positions: options.Positions = "learned",
         position_offset: int = 0,
         position_layout: options.Layout = "interleaved",
@@ -87,62 +101,134 @@ class TransformerEmbedding(nnx.Module):
         dropout_rate: float = 0.0,
         dropout_order: options.DropoutOrder = "after",
         padding_id: int | None = None,
+        zero_padding: bool = True,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
         embedding_init: init.Initializer = init.DEFAULT,
         segment_init: init.Initializer = init.DEFAULT,
         position_init: init.Initializer = init.DEFAULT,
+        norm_scale_init: init.Initializer = nnx.initializers.ones,
+        norm_bias_init: init.Initializer = nnx.initializers.zeros,
+        projection_init: init.Initializer = init.PROJECTION,
+        projection_bias_init: init.Initializer = nnx.initializers.zeros,
         keep_rngs: bool = True,
         rngs: nnx.Rngs,
     ) -> None:
-        check_choice("positions", positions, options.Positions)
-        check_choice("position_layout", position_layout, options.Layout)
-        check_choice("segments", segments, options.Segments)
-        check_choice("norm", norm, options.Norm)
-        check_choice("dropout_order", dropout_order, options.DropoutOrder)
-        check_positive(num_embeddings=num_embeddings, features=features, max_length=max_length)
-        check_positive(num_segments=num_segments, epsilon=epsilon)
-        if not 0 <= dropout_rate < 1:
-            raise InputError(f"`dropout_rate={dropout_rate}` must be at least 0 and below 1.")
-        width, self.position_features = _widths(features, positions, combine, position_features)
-        if positions == "sinusoidal":
-            frequencies(self.position_features, position_base)  # Refuses an odd width now.
-
         self.features = features
+        self.embedding_features = embedding_features
         self.positions = positions
         self.position_offset = position_offset
         self.position_layout = position_layout
         self.position_base = position_base
         self.position_scale = position_scale
         self.combine = combine
-        self.scale_tokens = positions == "sinusoidal" if scale_tokens is None else scale_tokens
+        self.position_features = position_features
+        self.scale_tokens = scale_tokens
         self.dropout_order = dropout_order
         self.padding_id = padding_id
-        self.dtype = param_dtype if dtype is None else dtype
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        spec = EmbeddingSpec.of(self)
+        for field in dataclasses.fields(spec):  # Fills in the defaults.
+            setattr(self, field.name, getattr(spec, field.name))
+        check_choice("norm", norm, options.Norm)
+        check_positive(epsilon=epsilon)
+        check_rate(dropout_rate=dropout_rate)
 
-        table = embedding_init(rngs.params(), (num_embeddings, width), param_dtype)
-        if padding_id is not None:
-            ops.check_ids(padding_id, num_embeddings, name="padding_id")
-            table = jnp.where(self._is_padding(num_embeddings), 0, table)
-        self.embedding = nnx.Param(table)
+        planned = planned_tables(
+            spec,
+            num_embeddings=num_embeddings,
+            max_length=max_length,
+            segments=segments,
+            num_segments=num_segments,
+            zero_padding=zero_padding,
+            embedding_init=embedding_init,
+            segment_init=segment_init,
+            position_init=position_init,
+        )
+        tables = {}
+        for name, table in planned.items():
+            kind = nnx.Param if table.trained else Frozen
+            tables[name] = kind(table.init(rngs.params(), table.shape, param_dtype))
+        self.embedding = tables["embedding"]
+        self.segment_table = nnx.data(tables.get("segment_table"))
+        self.position_table = nnx.data(tables.get("position_table"))
+        padding = None
+        if padding_id is not None and not zero_padding:
+            padding = Frozen(lookup(self.embedding[...], padding_id))
+        self.padding_embedding = nnx.data(padding)
 
-        segment_table = position_table = layer_norm = None
-        if segments != "off":
-            initializer = nnx.initializers.zeros if segments == "zeroed" else segment_init
-            kind = nnx.Param if segments == "on" else Frozen
-            segment_table = kind(initializer(rngs.params(), (num_segments, width), param_dtype))
-        if positions == "learned":
-            shape = (position_offset + max_length, self.position_features)
-            position_table = nnx.Param(position_init(rngs.params(), shape, param_dtype))
-        if norm != "off":
-            affine: Any = {"use_scale": norm != "plain", "use_bias": norm == "on"}
-            layer_norm = LayerNorm(
-                features, epsilon=epsilon, param_dtype=param_dtype, rngs=rngs, **affine
-            )
-        self.segment_table = nnx.data(segment_table)
-        self.position_table = nnx.data(position_table)
-        self.norm = nnx.data(layer_norm)
+        width = spec.embedding_features
+        common: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
+        normal: Any = dict(
+            common, epsilon=epsilon, scale_init=checked("norm_scale", norm_scale_init)
+        )
+        normalizer: Any = None
+        if norm == "rms":
+            normalizer = RMSNorm(width, **normal)
+        elif norm != "off":
+            normal |= {"use_scale": norm != "plain", "use_bias": norm == "on"}
+            normalizer = LayerNorm(width, bias_init=checked("norm_bias", norm_bias_init), **normal)
+        self.norm = nnx.data(normalizer)
+        projection = None
+        if width != features:
+            common["kernel_init"] = checked("projection", projection_init)
+            common["bias_init"] = checked("projection_bias", projection_bias_init)
+            projection = nnx.Linear(width, features, dtype=self.dtype, **common)
+        self.projection = nnx.data(projection)
         self.dropout = Dropout(dropout_rate, rngs=rngs if keep_rngs and dropout_rate else None)
+
+    @classmethod
+    def from_tables(
+        cls,
+        tokens: Any,
+        positions: Any = None,
+        segments: Any = None,
+        *,
+        norm_scale: Any = None,
+        norm_bias: Any = None,
+        projection: Any = None,
+        projection_bias: Any = None,
+        rngs: nnx.Rngs | None = None,
+        **layer_options: Any,
+    ) -> Self:
+        """Builds a layer from pretrained weights, with no part that is not given or asked for.
+
+        Each weight is copied. One that is in a box of Flax's keeps its partitioning.
+
+        Args:
+          tokens: The token embeddings. That of a `padding_id` is kept as it is, and frozen.
+          positions: Learned position embeddings, or the name of a scheme that has none.
+          segments: Segment embeddings.
+          norm_scale: A LayerNorm's scale; with `norm="rms"`, an RMSNorm's.
+          norm_bias: A LayerNorm's bias.
+          projection: A factorised layer's matrix, `(embedding_features, features)`.
+          projection_bias: Its bias.
+          rngs: The layer's dropout stream. Without it, calls with dropout must bring their own.
+          **layer_options: Any others of the constructor's, such as `epsilon` or `padding_id`.
+
+        Returns:
+          The layer, whose `param_dtype` is by default that of `tokens`.
+
+        Raises:
+          InputError: If the weights do not fit each other or the options.
+
+        Example:
+          >>> tokens, positions = jnp.array([[10.0], [20.0]]), jnp.array([[1.0], [2.0], [3.0]])
+          >>> TransformerEmbedding.from_tables(tokens, positions)(jnp.array([1, 1, 0])).tolist()
+          [[21.0], [22.0], [13.0]]
+        """
+        weights = {"norm_scale": norm_scale, "norm_bias": norm_bias}
+        weights |= {"projection": projection, "projection_bias": projection_bias}
+        chosen = options_for_tables(tokens, positions, segments, weights, layer_options)
+        streams = nnx.Rngs(params=0, dropout=0 if rngs is None else rngs.dropout())
+        chosen.setdefault("keep_rngs", rngs is not None)
+        return cls(**chosen, rngs=streams)
+
+    def _tables(self) -> Tables:
+        tables = self.embedding, self.segment_table, self.position_table, self.padding_embedding
+        values: Any = (None if table is None else table[...] for table in tables)
+        return Tables(*values)
 
     @property
     def max_length(self) -> int | None:
@@ -183,20 +269,11 @@ class TransformerEmbedding(nnx.Module):
 
           x = layer(ids, segments=token_type_ids, deterministic=True)
         """
-        x, segment, position = self.parts(
-            ids, segments=segments, positions=positions, token_vectors=token_vectors
+        parts = self.parts(ids, segments=segments, positions=positions, token_vectors=token_vectors)
+        dropout = partial(self.dropout, deterministic=deterministic, rngs=rngs)
+        return EmbeddingSpec.of(self).combined(
+            parts, norm=self.norm, dropout=dropout, projection=self.projection
         )
-        if segment is not None:
-            x += segment
-        if position is not None:
-            x = x + position if self.combine == "add" else jnp.concatenate([x, position], axis=-1)
-        if self.dropout_order == "before":
-            x = self.dropout(x, deterministic=deterministic, rngs=rngs)
-        if self.norm is not None:
-            x = self.norm(x)
-        if self.dropout_order == "after":
-            x = self.dropout(x, deterministic=deterministic, rngs=rngs)
-        return x.astype(self.dtype)
 
     def parts(
         self,
@@ -226,63 +303,8 @@ class TransformerEmbedding(nnx.Module):
           >>> position[0, 0].tolist()
           [0.0, 1.0, 0.0, 1.0, 0.0, 1.0, 0.0, 1.0]
         """
-        shape = jnp.shape(ids)
-        if not shape:
-            raise InputError(f"`ids={ids}` needs a length axis.")
-        token = self._token_vectors(ids) if token_vectors is None else token_vectors
-        if self.scale_tokens:
-            token *= math.sqrt(token.shape[-1])
-
-        def for_each_token(name: str, vectors: Array | None) -> Array | None:
-            if vectors is None:
-                return None
-            try:
-                return jnp.broadcast_to(vectors.astype(jnp.float32), (*shape, vectors.shape[-1]))
-            except ValueError:
-                message = f"`{name}` of shape {vectors.shape[:-1]} do not fit `ids` of {shape}."
-                raise InputError(message) from None
-
-        segment = None
-        if self.segment_table is not None:
-            segment_ids = 0 if segments is None else segments
-            segment = _lookup(self.segment_table[...], segment_ids, "segments")
-        position = self._position_vectors(positions, shape)
-        return token, for_each_token("segments", segment), for_each_token("positions", position)
-
-    def _token_vectors(self, ids: ArrayLike) -> Array:
-        token = _lookup(self.embedding[...], ids, "ids")
-        if self.padding_id is None:
-            return token
-        padding = jnp.asarray(ids)[..., None] == self.padding_id
-        return jnp.where(padding, jax.lax.stop_gradient(token), token)
-
-    def _position_vectors(
-        self, positions: ArrayLike | None, shape: tuple[int, ...]
-    ) -> Array | None:
-        length = shape[-1]
-        if self.positions == "sinusoidal":
-            return sinusoidal(
-                jnp.arange(length) if positions is None else positions,
-                self.position_features,
-                base=self.position_base,
-                layout=self.position_layout,
-                scale=self.position_scale,
-            )
-        if self.position_table is None:
-            return None
-        table = self.position_table[...][self.position_offset :]
-        if positions is not None:
-            return _lookup(table, positions, "positions")
-        if length > len(table):
-            raise InputError(
-                f"`ids` has length {length}, but `max_length={len(table)}`. "
-                "Split the text, or call `extend_positions`."
-            )
-        # A gather for each token, because its gradient is cheaper than a sum over the batch.
-        return _lookup(table, jnp.broadcast_to(jnp.arange(length), shape), "positions")
-
-    def _is_padding(self, num_embeddings: int) -> Array:
-        return jnp.asarray(jnp.arange(num_embeddings)[:, None] == self.padding_id)
+        spec = EmbeddingSpec.of(self)
+        return spec.parts(self._tables(), ids, segments, positions, token_vectors)
 
     def tied_table(self) -> Float[Array, "num_embeddings width"]:
         """Gives the token embeddings to an output head that is tied to them.
@@ -294,10 +316,7 @@ class TransformerEmbedding(nnx.Module):
 
           logits = hidden @ layer.tied_table().T + bias
         """
-        table = jnp.asarray(self.embedding[...])
-        if self.padding_id is None:
-            return table
-        return jnp.where(self._is_padding(len(table)), jax.lax.stop_gradient(table), table)
+        return EmbeddingSpec.of(self).tied_table(self._tables())
 
     def attend(
         self, x: Float[AnyArray, "*batch features"]
@@ -306,6 +325,8 @@ class TransformerEmbedding(nnx.Module):
 
         Args:
           x: Hidden states. With concatenated positions, only the token's features count.
+            A factorised layer takes them `embedding_features` wide, as ALBERT's head gives them,
+            or else maps them back through its projection's transpose.
 
         Returns:
           Logits over the vocabulary, in float32.
@@ -317,14 +338,11 @@ class TransformerEmbedding(nnx.Module):
           >>> TransformerEmbedding(100, 8, rngs=nnx.Rngs(0)).attend(jnp.ones((3, 8))).shape
           (3, 100)
         """
-        table = self.tied_table().astype(self.dtype)
-        if x.shape[-1] != self.features:
-            raise InputError(f"`x` has {x.shape[-1]} features, the layer {self.features}.")
-        x = x[..., : table.shape[1]].astype(self.dtype)
-        return jnp.einsum("...f,vf->...v", x, table, preferred_element_type=jnp.float32)
+        matrix = None if self.projection is None else self.projection.kernel[...]
+        return EmbeddingSpec.of(self).attend(self._tables(), matrix, x)
 
     def extend_positions(self, length: int, method: options.Extension = "interpolate") -> None:
-        """Lengthens the learned position embeddings in place.
+        """Lengthens the learned position embeddings in place, and keeps their partitioning.
 
         Args:
           length: The new `max_length`.
@@ -342,30 +360,6 @@ class TransformerEmbedding(nnx.Module):
                 f"`positions={self.positions!r}` has no table and takes any length. "
                 "To interpolate sinusoids, set `position_scale`."
             )
-        table = extend(self.position_table[...], length, method, reserved=self.position_offset)
-        self.position_table = nnx.Param(table)
-
-
-def _lookup(table: Array, ids: ArrayLike, name: str) -> Array:
-    """Gathers in float32, as an embedding's gradient is summed in the dtype it was read in."""
-    return ops.lookup(table.astype(jnp.float32), ids, name=name)
-
-
-def _widths(
-    features: int,
-    positions: options.Positions,
-    combine: options.Combine,
-    position_features: int | None,
-) -> tuple[int, int]:
-    """Returns the widths of the token vector and of the position vector."""
-    check_choice("combine", combine, options.Combine)
-    if combine == "add":
-        if position_features not in (None, features):
-            raise InputError(f"`position_features={position_features}` needs `combine='concat'`.")
-        return features, features
-    if positions not in ("learned", "sinusoidal"):
-        raise InputError(f"`positions={positions!r}` has no vector to concatenate.")
-    taken = features // 8 * 2 if position_features is None else position_features
-    if not 0 < taken < features:
-        raise InputError(f"`position_features={taken}` must lie between 0 and {features}.")
-    return features - taken, taken
+        self.position_table = extend(
+            self.position_table, length, method, reserved=self.position_offset
+        )

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from flax_embed._base.errors import InputError, check_choice
 from flax_embed._base.options import Layout
-from flax_embed.positions import frequencies, join_pairs
+from flax_embed.positions.sinusoids import join_pairs, pair_frequencies
 
-Initializer = Callable[..., Array]
+Initializer = Callable[..., Any]  # It returns an array, which Flax may have put in a box.
 FrequencyRule = Literal["relative", "inverse_sqrt"]
 
 NEIGHBOUR_SHARE = 0.375  # 12 of the 32 rotary pairs of a head that is 64 wide.
@@ -71,6 +71,7 @@ def xavier_uniform() -> Initializer:
 
 
 DEFAULT = normal()
+PROJECTION = jax.nn.initializers.lecun_normal()  # Keeps the variance of its input.
 
 
 def _check_entries(name: str, entries: int, shape: Sequence[int]) -> None:
@@ -261,7 +262,7 @@ def neighbour(
         del key
         if math.prod(shape) % num_heads:
             raise InputError(f"A bias of shape {shape} does not split into {num_heads} heads.")
-        steps = frequencies(math.prod(shape) // num_heads, base) / scale
+        steps = pair_frequencies(math.prod(shape) // num_heads, base) / scale
         gains = gain * (np.arange(len(steps)) < math.ceil(share * len(steps)))
         angles = np.outer(shifts, steps)
         cos, sin = (jnp.asarray(gains * sinusoid(angles), dtype) for sinusoid in (np.cos, np.sin))

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from flax_embed import init
 from flax_embed._base.arrays import AnyArray
 from flax_embed._base.errors import InputError
+from flax_embed._base.partitioning import keeps_partitioning
 from flax_embed.ops import check_ids, lookup
 
 
@@ -25,6 +26,7 @@ def row_mask(rows: ArrayLike | Sequence[int], size: int) -> np.ndarray:
     return np.isin(np.arange(size), chosen)
 
 
+@keeps_partitioning
 def push_from_centre(
     table: Float[AnyArray, "entries features"],
     strength: float = 0.3,
@@ -106,6 +108,7 @@ def whole_word_shift(
     return (lookup(table, np.array(list(splits))).astype(jnp.float32) - subwords).mean(0)
 
 
+@keeps_partitioning
 def resize(
     table: Float[AnyArray, "entries features"],
     rows: int,

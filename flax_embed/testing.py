@@ -3,6 +3,7 @@
 Each raises `AssertionError` with the cause. They read values, so call them outside `jit`.
 """
 
+import inspect
 from collections.abc import Callable
 
 import chex
@@ -16,6 +17,7 @@ from flax_embed import ops
 from flax_embed._base.errors import InputError
 from flax_embed._base.trees import named_leaves
 from flax_embed.ops.health import table_health
+from flax_embed.ops.order import only_positions_tell_order
 from flax_embed.optim.matching import Match, select
 
 
@@ -41,12 +43,13 @@ def assert_ids_in_range(ids: ArrayLike, num_embeddings: int) -> None:
 
 
 def assert_positions_have_effect(
-    model: Callable[[Array], Array], ids: ArrayLike, *, rtol: float = 1e-3
+    model: Callable[..., Array], ids: ArrayLike, *, rtol: float = 1e-3
 ) -> None:
     """Checks that a model can tell where a token stands.
 
     Without positions, rolling the ids merely rolls the outputs. That holds through attention, so
-    this also tests RoPE and ALiBi.
+    this also tests RoPE and ALiBi. It does not hold under a causal mask or a window, or after
+    pooling. Such a model must take `positions=`, and is compared with itself at all positions 0.
 
     Args:
       model: A function from ids to a vector for each, with dropout off.
@@ -55,7 +58,7 @@ def assert_positions_have_effect(
 
     Raises:
       AssertionError: If positions have no effect, or the outputs are random or not finite.
-      InputError: If all `ids` are the same token.
+      InputError: If all `ids` are the same token, or the model needs `positions=` and lacks it.
 
     Example::
 
@@ -66,12 +69,25 @@ def assert_positions_have_effect(
     rolled = jnp.roll(ids, 1, axis=-1)
     if jnp.array_equal(ids, rolled):
         raise InputError("`ids` must hold at least two different tokens.")
-    first, again, moved = (np.asarray(model(x), np.float32) for x in (ids, ids, rolled))
-    chex.assert_tree_all_finite([first, moved])
-    if not np.array_equal(first, again):
+
+    def outputs(ids: ArrayLike, **keywords: Array) -> np.ndarray:
+        return np.asarray(model(jnp.asarray(ids), **keywords), np.float32)
+
+    first = outputs(ids)
+    chex.assert_tree_all_finite(first)
+    if not np.array_equal(first, outputs(ids)):
         raise AssertionError("Two calls on the same ids differ. Turn dropout off with `eval()`.")
-    change = np.abs(np.roll(first, 1, axis=ids.ndim - 1) - moved).max()
-    if change <= rtol * first.std():
+    if only_positions_tell_order(outputs, np.asarray(ids)):
+        moved = np.roll(outputs(rolled), -1, axis=ids.ndim - 1)
+    elif "positions" in inspect.signature(model).parameters:
+        moved = outputs(ids, positions=jnp.zeros_like(ids))
+    else:
+        raise InputError(
+            "The model is causal, masked or pooled, so the order of tokens matters to it even "
+            "without positions. Pass a function that also takes `positions=`, or its input layer."
+        )
+    chex.assert_tree_all_finite(moved)
+    if (change := np.abs(first - moved).max()) <= rtol * first.std():
         raise AssertionError(
             f"Positions have no effect: moving tokens changed their vectors by {change:.2g}."
         )

@@ -38,14 +38,15 @@ def commands(out: Path, *, rehearse: bool) -> dict[str, list[object]]:
     return {
         "attention": [
             *tests,
-            "tests/encoder/attention/test_self_attention.py",
-            "tests/encoder/attention/test_kernels.py",
+            "tests/attention",
         ],
         "precision": [*tests, "tests/encoder/test_compute.py", "tests/ops/test_matmul.py"],
         "step": [
             *tests,
             "tests/encoder/test_encoder.py",
             "tests/ops/test_functions.py",
+            "tests/ops/test_vocabulary_loss.py",
+            "tests/optim/test_sparse.py",
             "tests/training/test_step.py",
         ],
         "demo": [*command, "demo", "--out", out / "demo", *sized("", "--minutes 0.05")],
@@ -54,6 +55,7 @@ def commands(out: Path, *, rehearse: bool) -> dict[str, list[object]]:
         "bert": step("bert", 512),
         "short": step("modern", 128),
         "long": step("modern", 4096),
+        "parts": [*benchmark, "heads", "cross_entropy", "lazy_adam", *sized("", "--rounds 1")],
         "encode": [
             *benchmark,
             *sized("encode --texts 30000 --rounds 3", "encode --texts 100 --rounds 1"),

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -18,6 +19,8 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import normalizers
 
 import flax_embed as fe
+from flax_embed.attention import dispatch
+from flax_embed.attention.softmax import Coordinates
 from flax_embed.data.examples import Example, collate
 from flax_embed.data.tokenized import TokenizedText
 from flax_embed.text.tokenizers.tokenizer import BERT_SPECIAL_TOKENS, wordpiece_backend
@@ -174,3 +177,17 @@ SCHEMES = {"IO": "IIII", "BIO": "BIIB", "BIOES": "BIES", "BMES": "BMES", "BILOU"
 def in_seqeval_s_letters(sentences):
     letters = {"M": "I", "L": "E", "U": "S"}
     return [[letters.get(tag[0], tag[0]) + tag[1:] for tag in tags] for tags in sentences]
+
+
+def one_device_mesh():
+    return jax.sharding.Mesh(jax.devices()[:1], ("one",), (jax.sharding.AxisType.Auto,))
+
+
+def attend(query, key, value, rows, targets, **options):
+    """Attention from `targets`, or from every token, within the documents of `rows`."""
+    indices = jnp.broadcast_to(jnp.arange(key.shape[1]), rows.documents.shape)
+    keys = Coordinates(indices, rows.documents, rows.positions)
+    queries = None
+    if targets is not None:
+        queries = Coordinates(*(dispatch.take_targets(x, targets) for x in keys))
+    return dispatch.attend(query, key, value, keys, queries, **options)

@@ -4,7 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+import torch
+import transformers
+from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import flax_embed as fe
@@ -131,6 +133,11 @@ def test_float16_survives_a_constant_vector():
         {"padding_id": 4},
         {"epsilon": 0},
         {"norm": False},
+        {"position_base": 500.0, "positions": "rope"},
+        {"position_scale": 2.0},
+        {"position_offset": 2, "positions": "none"},
+        {"embedding_init": lambda *_: jnp.ones((5, 8))},
+        {"position_init": lambda *_: jnp.ones(8)},
     ],
 )
 def test_bad_options_are_refused_by_name(options):
@@ -167,28 +174,62 @@ def test_gradient_with_table_and_batch_sharded_on_an_explicit_mesh():
     chex.assert_trees_all_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-class LinenModel(linen.Module):
-    @linen.compact
-    def __call__(self, ids, train):
-        embed = fe.linen.TransformerEmbedding(
-            4, 8, segments="frozen", dropout_rate=0.5, name="embed"
-        )
-        return embed.attend(embed(ids, deterministic=not train))
+@pytest.mark.parametrize("module", [fe, fe.linen])
+def test_a_factorised_layer_from_tables_is_electra_s(module):
+    sizes = {"vocab_size": 4, "embedding_size": 4, "hidden_size": 8, "num_hidden_layers": 0}
+    peer = transformers.ElectraModel(transformers.ElectraConfig(**sizes)).eval()
+    torch.manual_seed(0)
+    w = {name: torch.nn.init.normal_(x) for name, x in peer.state_dict().items()}
+    layer = module.TransformerEmbedding.from_tables(
+        *(w[f"embeddings.{name}_embeddings.weight"] for name in ("word", "position", "token_type")),
+        norm_scale=w["embeddings.LayerNorm.weight"],
+        norm_bias=w["embeddings.LayerNorm.bias"],
+        projection=w["embeddings_project.weight"].T,
+        projection_bias=w["embeddings_project.bias"],
+        padding_id=0,
+    )
+    if module is fe.linen:
+        layer = layer.bind(layer.init(jax.random.key(0), IDS))
+    ids = torch.tensor(IDS.tolist())
+    expected = peer(ids, token_type_ids=ids % 2)[0].detach().numpy()
+    np.testing.assert_allclose(layer(IDS, segments=IDS % 2), expected, atol=1e-5)
+    w = {name: x.numpy() for name, x in w.items()}
+    narrow, table = (
+        expected @ w["embeddings_project.weight"],
+        w["embeddings.word_embeddings.weight"],
+    )
+    for x in (expected, narrow):
+        np.testing.assert_allclose(layer.attend(x), narrow @ table.T, atol=1e-4)
 
 
-def test_linen_model_has_plain_params_a_tied_head_and_linen_s_dropout():
-    model = LinenModel()
-    variables = model.init(jax.random.key(0), IDS, True)
-    assert set(variables["params"]["embed"]) == {"embedding", "position_table", "norm"}
-    twin = make(segments="frozen")
-    nnx.update(twin, variables["params"]["embed"] | variables["Frozen"]["embed"])
-    np.testing.assert_allclose(
-        model.apply(variables, IDS, False), twin.attend(twin(IDS)), atol=1e-6
-    )
-    first, again, other = (
-        model.apply(variables, IDS, True, rngs={"dropout": jax.random.key(k)}) for k in (1, 1, 2)
-    )
-    assert np.array_equal(first, again)
-    assert not np.array_equal(first, other)
-    with pytest.raises(ValueError, match="Dropout needs"):  # Not one fixed mask for ever.
-        model.apply(variables, IDS, True)
+def test_a_loaded_padding_embedding_outlasts_gradients_and_weight_decay():
+    table = jnp.arange(1.0, 9).reshape(4, 2)
+    layer = fe.TransformerEmbedding.from_tables(table, padding_id=0)
+    np.testing.assert_array_equal(layer.attend(layer(IDS))[0], (table @ table.T)[IDS[0]])
+    one_step(layer, lambda m: m.attend(m(IDS)).sum())
+    assert layer(IDS)[0, 3].tolist() == layer.tied_table()[0].tolist() == [1, 2]
+    assert (layer.tied_table()[1:] != table[1:]).all()
+
+
+def test_vectors_that_the_caller_looked_up_give_padding_no_gradient():
+    layer = make(padding_id=0, norm="off")
+    gradient = jax.grad(lambda x: layer(IDS, token_vectors=x).sum())(jnp.ones((1, 4, 8)))
+    assert gradient[0, :, 0].tolist() == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"positions": np.ones((5, 3))}, r"position_init.*\(5, 3\), not \(5, 2\)"),
+        ({"positions": np.ones((1, 5, 2))}, "must be a matrix"),
+        ({"positions": "learned"}, "as their table"),
+        ({"norm_scale": np.ones(3)}, "norm_scale"),
+        ({"norm_bias": np.ones(2), "norm": "rms"}, "has no `norm_bias`"),
+        ({"projection": np.ones((8, 2))}, "must change the width"),
+        ({"projection": np.ones((3, 8))}, "projection"),
+        ({"features": 3}, "follows from the tables"),
+    ],
+)
+def test_tables_that_do_not_fit_are_refused(given, message):
+    with pytest.raises(fe.InputError, match=message):
+        fe.TransformerEmbedding.from_tables(np.ones((4, 2)), **given)

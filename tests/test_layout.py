@@ -27,7 +27,7 @@ def test_no_two_modules_share_a_name():
 
 def test_no_subpackage_hides_a_public_function():
     packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
-    assert packages & set(fe.__all__) == {"ops", "optim"}
+    assert packages & set(fe.__all__) == {"ops", "optim", "positions"}
 
 
 def strings_compared(path):

@@ -6,11 +6,10 @@ import pytest
 from jaxtyping import TypeCheckError
 
 import flax_embed as fe
-from flax_embed.encoder.losses import cross_entropy
 
 
-def test_a_shape_that_would_broadcast_is_caught_in_the_library_and_the_encoder():
+def test_a_shape_that_would_broadcast_is_caught():
     with pytest.raises(TypeCheckError, match="parameter 'scale'"):
         fe.ops.layer_norm(jnp.ones((2, 8)), jnp.ones(1), epsilon=1e-5)
     with pytest.raises(TypeCheckError, match="parameter 'bias'"):
-        cross_entropy(jnp.ones((2, 8)), jnp.ones((5, 8)), jnp.ones(1), np.zeros(2, int))
+        fe.ops.cross_entropy(jnp.ones((2, 8)), jnp.ones((5, 8)), jnp.ones(1), np.zeros(2, int))

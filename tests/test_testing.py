@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -66,3 +67,45 @@ def test_position_ids_that_are_all_zero_are_caught_and_dropout_cannot_hide_it():
     testing.assert_positions_have_effect(layer, ids)
     with pytest.raises(AssertionError, match="no effect"):
         testing.assert_positions_have_effect(lambda x: layer(x, positions=jnp.zeros_like(x)), ids)
+
+
+def two_layers(scheme, *, causal=False, mask=None, pooled=False, window=None):
+    embed = fe.TransformerEmbedding(9, 6, positions="none", rngs=nnx.Rngs(0))
+    layer = fe.Attention(1, 6, positions=scheme, causal=causal, window=window, rngs=nnx.Rngs(0))
+
+    @jax.jit
+    def model(ids, positions=None):
+        x = embed(ids)
+        for _ in range(2):
+            x += layer(x, documents=mask, positions=positions)
+        return x[:, 0] if pooled else x
+
+    return model
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": True},
+        {"mask": np.array([1, 1, 1, 1, 0, 0])},
+        {"mask": np.array([1, 1, 1, 2, 2, 2])},
+        {"pooled": True},
+        {"window": 1},
+        {"window": 1, "mask": np.array([1, 1, 1, 1, 1, 0])},
+    ],
+    ids=str,
+)
+def test_order_that_a_mask_or_pooling_gives_does_not_pass_for_positions(options):
+    ids, without = [[1, 2, 3, 4, 5, 6]], two_layers("none", **options)
+    with pytest.raises(fe.InputError, match="causal, masked or pooled"):
+        testing.assert_positions_have_effect(lambda ids: without(ids), ids)
+    with pytest.raises(AssertionError, match="no effect"):
+        testing.assert_positions_have_effect(without, ids)
+    testing.assert_positions_have_effect(two_layers("rope", **options), ids)
+
+
+def test_a_padded_model_with_positions_passes_as_it_is():
+    model = two_layers("rope", mask=np.array([1, 1, 1, 1, 0, 0]))
+    assert (
+        testing.assert_positions_have_effect(lambda ids: model(ids), [[1, 2, 3, 4, 0, 0]]) is None
+    )

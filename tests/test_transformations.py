@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from scipy.special import erf
+from scipy.special import erf, logsumexp
 
 import flax_embed as fe
 
@@ -100,6 +100,59 @@ def hierarchy(t, length, alpha=0.4):
     )
 
 
+def rms(x):
+    return x / np.sqrt(np.square(x).mean(-1, keepdims=True))
+
+
+def scaled_rope(table, ids):
+    parameters = {"rope_type": "linear", "factor": 2, "partial_rotary_factor": 0.5}
+    frequencies, amplitude = fe.positions.rope_frequencies(WIDTH, parameters)
+    return fe.positions.rope(take(table, ids), ids, frequencies=frequencies, amplitude=amplitude)
+
+
+def relative_bias(table, ids):
+    sizes = {"num_buckets": VOCABULARY, "max_distance": 24}
+    bias = fe.positions.RelativeBias(WIDTH, **sizes, table_init=lambda *_: table, rngs=nnx.Rngs(0))
+    return bias(STEPS, ids)
+
+
+def buckets(ahead):
+    """Three exact distances, and then buckets that begin at 3, 6 and 12."""
+    return 6 * (ahead > 0) + np.digitize(abs(ahead), [1, 2, 3, 6, 12])
+
+
+def attention_case(call, causal=True):
+    def apply(table, ids):
+        layer = fe.Attention(
+            1,
+            WIDTH,
+            positions="rope",
+            causal=causal,
+            param_dtype=table.dtype,
+            kernel_init=lambda _, shape, dtype: jnp.eye(*shape, dtype=dtype),
+            rngs=nnx.Rngs(0),
+        )
+        return call(layer, take(table, ids))
+
+    return apply
+
+
+def decoded(layer, x):
+    prompt, cache = layer.decode(x[None, :-1], layer.init_cache(1, LENGTH + 1))
+    return jnp.hstack([prompt, layer.decode(x[None, -1:], cache)[0]])[0]
+
+
+def causal_attention(t, i):
+    return attention(
+        *[rotated(t[i], STEPS, "halves")] * 2, t[i], np.where(np.tri(LENGTH), 0, -np.inf)
+    )
+
+
+def cross_entropies(t, i):
+    logits = t[i] @ t.T + t[:, 0]
+    return logsumexp(logits, 1) - logits[STEPS, 11 - i]
+
+
 STEPS = np.arange(LENGTH)
 SINUSOIDS = sinusoids(STEPS, WIDTH)
 DISTANCE = -abs(STEPS[:, None] - STEPS)
@@ -167,6 +220,63 @@ CASES = {
         lambda t, _: np.vstack([t, (t[1] + t[4]) / 2 + t[2] - (t[3] + t[5]) / 2, t.mean(0)]),
     ),
     "layer_norm": (lambda t, _: fe.ops.layer_norm(t, epsilon=1e-12), lambda t, _: normalised(t)),
+    "rms_norm": (
+        lambda t, _: fe.ops.rms_norm(t, take(t, 0), epsilon=1e-12),
+        lambda t, _: rms(t) * t[0],
+    ),
+    "from_tables": (
+        lambda t, i: fe.TransformerEmbedding.from_tables(t, t, norm="rms", norm_scale=take(t, 0))(
+            i
+        ),
+        lambda t, i: rms(t[i] + t[:LENGTH]) * t[0],
+    ),
+    "factorised": (
+        lambda t, i: fe.TransformerEmbedding.from_tables(t, projection=take(t, np.arange(10)).T)(i),
+        lambda t, i: t[i] @ t[:10].T,
+    ),
+    "scaled partial rope": (
+        scaled_rope,
+        lambda t, i: np.hstack([rotated(t[i, :4], i / 2, "halves"), t[i, 4:]]),
+    ),
+    "relative bias": (
+        relative_bias,
+        lambda t, i: t[buckets(i[None] - STEPS[:, None])].transpose(2, 0, 1),
+    ),
+    "resize_grid": (  # Halving takes the cubic kernel at 0.5 and 1.5 to each side.
+        lambda t, _: fe.positions.resize_grid(t, (3, 4), (3, 2)),
+        lambda t, _: (
+            np.array([[16, 19, -3, 0], [0, -3, 19, 16]]) / 32 @ t.reshape(3, 4, -1)
+        ).reshape(6, -1),
+    ),
+    "sinusoidal_2d": (
+        lambda t, i: (
+            take(t, i)
+            * fe.positions.sinusoidal_2d((2, 3), WIDTH, layout="interleaved", dtype=t.dtype)
+        ),
+        lambda t, i: t[i] * np.hstack([sinusoids(STEPS // 3, 4), sinusoids(STEPS % 3, 4)]),
+    ),
+    "Attention": (attention_case(lambda layer, x: layer(x)), causal_attention),
+    "decode": (attention_case(decoded), causal_attention),
+    "cross-attention": (
+        attention_case(lambda layer, x: layer(x[:2], x), causal=False),
+        lambda t, i: attention(
+            rotated(t[i], STEPS, "halves")[:2], rotated(t[i], STEPS, "halves"), t[i]
+        ),
+    ),
+    "cross_entropy": (
+        lambda t, i: fe.ops.cross_entropy(take(t, i), t, t[:, 0], 11 - i, block_size=4),
+        cross_entropies,
+    ),
+    "mean cross_entropy": (
+        lambda t, i: fe.ops.cross_entropy(
+            take(t, i), t, t[:, 0], 11 - i, block_size=4, reduction="mean"
+        ),
+        lambda t, i: cross_entropies(t, i).mean(),
+    ),
+    "lookup_rows": (
+        lambda t, i: fe.optim.lookup_rows(t, i - 3),
+        lambda t, i: t[i - 3] * (i >= 3)[:, None],
+    ),
     "gelu": (lambda t, _: fe.ops.gelu(t), lambda t, _: t * (1 + erf(t / 2**0.5)) / 2),
     "unit_length": (
         lambda t, _: fe.ops.unit_length(t),
@@ -210,15 +320,30 @@ def test_values_match_numpy_with_the_vocabulary_sharded(case, dtype, axis_type):
         assert_close(jax.jit(function)(table, IDS[0]), reference(TABLE, IDS[0]), dtype)
 
 
-def test_gradient_matches_finite_differences(case, dtype):
+@pytest.mark.parametrize("devices", [1, 4])
+def test_values_and_gradients_alone_and_under_shard_map(case, dtype, devices):
+    """The gradient is checked against finite differences, summed over the devices' sequences."""
     function, reference = CASES[case]
-    weights = (
-        np.random.default_rng(1).normal(size=reference(TABLE, IDS[0]).shape).astype(np.float32)
-    )
+    batch = IDS[:devices]
+
+    def expected(table):
+        return np.stack([reference(table, ids) for ids in batch])
+
+    def apply(table, ids):
+        return function(table, ids[0])[None].astype("float32")
+
+    if devices > 1:
+        mesh, split = jax.make_mesh((4,), ("data",), (AxisType.Auto,)), PartitionSpec("data")
+        apply = jax.shard_map(apply, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split)
+
+    @jax.jit
+    def both_passes(table, weights):
+        values, pull = jax.vjp(lambda t: apply(t, batch), table)
+        return values, pull(weights)[0]
+
+    weights = np.random.default_rng(1).normal(size=expected(TABLE).shape).astype(np.float32)
     nudges = 1e-6 * np.eye(TABLE.size).reshape(-1, *TABLE.shape)
-    slopes = [
-        ((reference(TABLE + d, IDS[0]) - reference(TABLE - d, IDS[0])) * weights).sum() / 2e-6
-        for d in nudges
-    ]
-    gradient = jax.jit(jax.grad(lambda t: (function(t, IDS[0]).astype("float32") * weights).sum()))
-    assert_close(gradient(jnp.asarray(TABLE, dtype)), np.reshape(slopes, TABLE.shape), dtype)
+    slopes = [((expected(TABLE + d) - expected(TABLE - d)) * weights).sum() / 2e-6 for d in nudges]
+    values, gradient = both_passes(jnp.asarray(TABLE, dtype), weights)
+    assert_close(values, expected(TABLE), dtype)
+    assert_close(gradient, np.reshape(slopes, TABLE.shape), dtype)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-Attention = Literal["plain", "cudnn", "splash"]
+AttentionKernel = Literal["plain", "cudnn", "splash"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Compute:
 
     dtype: DTypeLike = jnp.float32
     platform: str = dataclasses.field(default_factory=jax.default_backend)
-    attention: Attention = "plain"
+    attention: AttentionKernel = "plain"
     remat: bool = False
 
     def __post_init__(self) -> None:

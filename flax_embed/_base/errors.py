@@ -26,6 +26,13 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean `{close[0]}`?" if close else ""
 
 
+def check_rate(**values: float) -> None:
+    """Raises unless every value is a dropout rate."""
+    for name, value in values.items():
+        if not 0 <= value < 1:
+            raise InputError(f"`{name}={value}` must be at least 0 and below 1.")
+
+
 def check_positive(**values: float) -> None:
     """Raises unless every value is above zero."""
     for name, value in values.items():

@@ -9,11 +9,11 @@ Positions = Literal["learned", "sinusoidal", "rope", "alibi", "none"]
 # Where the members of a pair of columns sit: at `2i` and `2i + 1`, or `i` and `i + features / 2`.
 Layout = Literal["interleaved", "halves"]
 Extension = Literal["interpolate", "tile", "hierarchical"]
-# Positions that are computed, not looked up, can also be extrapolated.
-Lengthening = Literal[Extension, "extrapolate"]
+# Positions that are computed, not looked up, can also be extrapolated, and RoPE's scaled by YaRN.
+Lengthening = Literal[Extension, "extrapolate", "yarn"]
 Combine = Literal["add", "concat"]
 Segments = Literal["on", "frozen", "zeroed", "off"]
-Norm = Literal["on", "scale", "plain", "off"]
+Norm = Literal["on", "scale", "plain", "rms", "off"]
 DropoutOrder = Literal["after", "before"]
 
 Arch = Literal["modern", "bert"]

@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jaxtyping import Array, Float, PyTree
 
 from flax_embed._base.arrays import pad_to_multiple
 from flax_embed._base.trees import map_named
+
+Result = TypeVar("Result")
 
 MESH_AXES = ("data", "fsdp", "vocab")
 _LOGICAL_AXES: dict[str | None, tuple[str, ...]] = {
@@ -115,17 +118,27 @@ def map_over_batch(function: Callable[..., Array]) -> Callable[..., Array]:
     return split
 
 
-def stays_on_one_device(batch_size: int) -> bool:
-    """Whether `map_over_batch` is sure to leave the compiler nothing to split.
+def on_one_device() -> bool:
+    """Whether the compiler is sure to have nothing to split.
 
     In a caller's own `jit` on several devices, nothing tells how the arrays will be laid out.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         return jax.device_count() == 1
-    if split_mesh() is not None:
-        return batch_size % mesh.size == 0
     return mesh.size == 1 or mesh.manual_axes == mesh.axis_names
+
+
+def stays_on_one_device(batch_size: int) -> bool:
+    """Whether `map_over_batch` is sure to leave the compiler nothing to split."""
+    mesh = split_mesh()
+    return on_one_device() if mesh is None else batch_size % mesh.size == 0
+
+
+def outside_any_trace(function: Callable[[], Result]) -> Result:
+    """Calls `function` as if no `jit` or mesh were round the call: JAX keeps those by thread."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
 
 
 def state_layout(mesh: Mesh, tree: PyTree) -> PyTree:

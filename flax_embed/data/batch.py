@@ -1,6 +1,10 @@
 """The one form in which text reaches a model."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from flax_embed._base.errors import InputError
 
 Array = Any  # NumPy on the host, JAX on the device.
 
@@ -34,6 +38,50 @@ class Rows(NamedTuple):
     positions: Array
     segments: Array
     documents: Array
+
+    @classmethod
+    def from_padded(
+        cls, input_ids: Array, attention_mask: Array = None, token_type_ids: Array = None
+    ) -> Self:
+        """Takes a Hugging Face tokenizer's output, with one text or pair in each sequence.
+
+        Args:
+          input_ids: Of shape `(batch, length)`: lists, or any library's arrays, traced ones too.
+          attention_mask: 1 for a token and 0 for padding, on either side. By default all 1.
+          token_type_ids: By default all 0.
+
+        Returns:
+          Sequences that an `Encoder` reads as it would read each text alone.
+
+        Raises:
+          InputError: If the shapes differ or are not of two axes, or the mask is not 0s and 1s.
+
+        Example:
+          >>> rows = Rows.from_padded([[2, 7, 3], [0, 2, 3]], [[1, 1, 1], [0, 1, 1]])
+          >>> rows.positions.tolist(), rows.documents.tolist()
+          ([[0, 1, 2], [0, 0, 1]], [[1, 1, 1], [0, 1, 1]])
+        """
+        ids = _as_batch("input_ids", input_ids)
+        zeros = 0 * ids
+        mask = zeros + 1 if attention_mask is None else _as_batch("attention_mask", attention_mask)
+        segments = zeros if token_type_ids is None else _as_batch("token_type_ids", token_type_ids)
+        if not ids.shape == mask.shape == segments.shape:
+            raise InputError(f"The shapes differ: {ids.shape}, {mask.shape} and {segments.shape}.")
+        if isinstance(mask, np.ndarray) and not np.isin(mask, (0, 1)).all():
+            raise InputError("`attention_mask` must hold 1 for a token and 0 for padding.")
+        documents = mask.astype(np.int32)
+        positions = (documents.cumsum(1, dtype=np.int32) - 1) * documents
+        return cls(ids, positions, segments, documents)
+
+
+def _as_batch(name: str, values: Any) -> Array:
+    try:
+        array = values if hasattr(values, "__array_namespace__") else np.asarray(values)
+    except ValueError:
+        raise InputError(f"`{name}` differ in length. Tokenize with `padding=True`.") from None
+    if array.ndim != 2:
+        raise InputError(f"`{name}` has shape {array.shape}, not (batch, length).")
+    return array
 
 
 class Batch(NamedTuple):

@@ -19,7 +19,7 @@ from flax_embed.diagnostics.watch import Watch
 from flax_embed.embedding import TransformerEmbedding
 from flax_embed.hub.model_folder import read_unchecked
 from flax_embed.inference.model import Model
-from flax_embed.positions import sinusoidal
+from flax_embed.positions import rope_frequencies
 from flax_embed.training.metrics import Record, read_metrics
 
 _CHARTED_LENGTH = 512
@@ -87,9 +87,9 @@ class Subject:
         if self.model is None or (config := self.model.config).positions != "rope":
             return None if self.layer is None else position_vectors(self.layer, _CHARTED_LENGTH)
         positions = np.arange(min(config.max_length, _CHARTED_LENGTH))
-        width = config.features // config.num_heads
-        base = config.position_base
-        return np.asarray(sinusoidal(positions, width, base=base, scale=config.position_scale))
+        frequencies, _ = rope_frequencies(config.head_features, config.rope_parameters(local=False))
+        angles = np.outer(positions, frequencies)
+        return np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(len(positions), -1)
 
     def write_report(
         self, path: Path, findings: list[Finding], counts: np.ndarray | None, map_points: int = 2000

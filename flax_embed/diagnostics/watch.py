@@ -1,11 +1,15 @@
 """Reads a run's records as they come, and says what is going wrong."""
 
+import logging
 import math
 import statistics
 from collections import deque
 from collections.abc import Iterator, Mapping
 
 from flax_embed.diagnostics.findings import Finding
+from flax_embed.training.loop import Progress
+
+logger = logging.getLogger(__name__)
 
 _EMBEDDING_GRADIENT = "embed/embedding/gradient_norm"
 _PATIENCE = 3  # Records: one odd batch is no fault.
@@ -96,3 +100,16 @@ class Watch:
 
 def _held_out(record: Record) -> float:
     return record["valid_sample_loss"]
+
+
+def watching(progress: Progress | None) -> Progress:
+    """Adds warnings about the run's health to a `progress` callback."""
+    watch = Watch()
+
+    def tell(record: dict[str, float], steps: int) -> None:
+        for finding in watch.see(record):
+            logger.warning("%s %s", finding.message, finding.fix)
+        if progress is not None:
+            progress(record, steps)
+
+    return tell

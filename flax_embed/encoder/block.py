@@ -11,12 +11,14 @@ from jaxtyping import Array, Float
 
 from flax_embed import ops
 from flax_embed._base.compute import Compute
+from flax_embed.attention.dispatch import Targets, take_targets
 from flax_embed.data.batch import Rows
-from flax_embed.encoder.attention.self_attention import Attention, Hidden, Targets, take_targets
 from flax_embed.encoder.config import Activation, EncoderConfig
 from flax_embed.encoder.projections import input_projection, output_projection, project
-from flax_embed.encoder.residual import Normed, add, branch, normalize
+from flax_embed.encoder.residual import Normed, branch, normalize
+from flax_embed.encoder.self_attention import Hidden, SelfAttention
 from flax_embed.ops.layers import Dropout, LayerNorm
+from flax_embed.ops.matmul import add
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "gelu": ops.gelu,
@@ -41,7 +43,7 @@ class EncoderLayer(nnx.Module):
     ) -> None:
         self.config = config
         self.compute = compute
-        self.attention = Attention(config, index, compute=compute, rngs=rngs)
+        self.attention = SelfAttention(config, index, compute=compute, rngs=rngs)
         # The input layer's norm serves the first pre-norm layer.
         shares_norm = config.pre_norm and index == 0
         self.attention_norm: Any = nnx.data(None if shares_norm else make_norm(config, rngs))
@@ -65,11 +67,12 @@ class EncoderLayer(nnx.Module):
         drop = partial(self.dropout, deterministic=rngs is None, rngs=rngs)
         if self.config.pre_norm:
             x, inputs = branch(x, self.attention_norm, compute)
-            x = add(self.attention(inputs, rows, targets, rngs), take_targets(x, targets), compute)
+            attended = self.attention.at_targets(inputs, rows, targets, rngs)
+            x = add(attended, take_targets(x, targets), compute)
             x, inputs = branch(x, self.mlp_norm, compute)
             hidden = drop(self._expand(inputs)).astype(compute.activation_dtype)
             return add(self.down(hidden), x, compute)
-        attended = drop(self.attention(Normed(x), rows, targets, rngs))
+        attended = drop(self.attention.at_targets(Normed(x), rows, targets, rngs))
         x = add(attended, take_targets(x, targets), compute)
         x = normalize(x, self.attention_norm, compute)
         hidden = self._expand(Normed(x)).astype(compute.activation_dtype)

@@ -62,6 +62,8 @@ class EncoderConfig:
     position_layout: options.Layout = "halves"
     position_base: float = 10_000.0
     position_scale: float = 1.0
+    yarn_length: int = 0
+    """If not 0, RoPE was trained at this length, and `position_scale` is YaRN's factor."""
     combine: options.Combine = "add"
     segments: options.Segments = "on"
     num_segments: int = 2
@@ -107,11 +109,30 @@ class EncoderConfig:
             raise InputError(f"`features={self.features}` does not split into {heads} heads.")
         if self.positions == "rope" and self.head_features % 2:
             raise InputError(f"RoPE needs heads of even width, got {self.head_features}.")
+        if self.yarn_length and self.positions != "rope":
+            raise InputError(f"`yarn_length={self.yarn_length}` needs `positions='rope'`.")
 
     @property
     def head_features(self) -> int:
         """The width of one attention head."""
         return self.features // self.num_heads
+
+    def rope_parameters(self, *, local: bool) -> dict[str, Any]:
+        """Returns what `rope_frequencies` takes, for the local layers or for the others."""
+        return self.rope_scaling | {
+            "rope_theta": self.local_position_base if local else self.position_base
+        }
+
+    @property
+    def rope_scaling(self) -> dict[str, Any]:
+        """What all layers' `rope_parameters` share."""
+        factor = float(self.position_scale)
+        if self.yarn_length:
+            trained = {"original_max_position_embeddings": self.yarn_length}
+            return {"rope_type": "yarn", "factor": factor, **trained}
+        return (
+            {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
+        )
 
     @property
     def outputs(self) -> Outputs | None:

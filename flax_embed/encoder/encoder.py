@@ -14,16 +14,19 @@ from jaxtyping import Array, Float
 from flax_embed import init
 from flax_embed._base.compute import Compute
 from flax_embed._base.options import Kernel
+from flax_embed._base.partitioning import with_auto_axes
 from flax_embed._base.sharding import constrain, copies, with_own_copy
 from flax_embed._base.trees import map_named
+from flax_embed.attention.dispatch import Targets, take_targets
 from flax_embed.data.batch import Rows
 from flax_embed.embedding import TransformerEmbedding
-from flax_embed.encoder.attention.kernels import choose_compute
-from flax_embed.encoder.attention.self_attention import Attention, Hidden, Targets, take_targets
+from flax_embed.encoder.arguments import checked_targets
 from flax_embed.encoder.block import EncoderLayer, make_norm
 from flax_embed.encoder.config import EncoderConfig
 from flax_embed.encoder.heads import Head, Readout
-from flax_embed.encoder.projections import Linear
+from flax_embed.encoder.self_attention import Hidden, SelfAttention, choose_compute
+from flax_embed.ops.embedding_spec import scheme_options
+from flax_embed.ops.layers import Linear
 from flax_embed.ops.matmul import matmul
 from flax_embed.ops.sharded_lookup import sharded_lookup
 
@@ -65,10 +68,7 @@ class Encoder(nnx.Module):
             config.features,
             config.max_length,
             positions=config.positions,
-            position_offset=config.position_offset,
-            position_layout=config.position_layout,
-            position_base=config.position_base,
-            position_scale=config.position_scale,
+            **scheme_options(config),
             combine=config.combine,
             segments=config.segments,
             num_segments=config.num_segments,
@@ -111,13 +111,44 @@ class Encoder(nnx.Module):
         Returns:
           The last hidden states at `targets`, in float32.
 
+        Raises:
+          InputError: If `rows` is a bare array, or `targets` is an attention mask. Under `jit`,
+            where an integer mask cannot be told by its values, it gives NaN.
+
         Example::
 
           hidden = encoder(batch.rows)  # (batch, length, features)
         """
-        return self._encode(copies(self.embed.tied_table()), rows, targets, rngs)
+        sound = checked_targets(rows, targets)
+        return sound(with_auto_axes(Encoder._states, self, rows, targets, rngs)[-1])
 
-    def _encode(self, tables: Array, rows: Rows, targets: Targets, rngs: nnx.Rngs | None) -> Array:
+    def hidden_states(
+        self, rows: Rows, *, rngs: nnx.Rngs | None = None
+    ) -> list[Float[Array, "batch length features"]]:
+        """Encodes a batch, and keeps what passes between the layers.
+
+        Args:
+          rows: A batch of packed sequences.
+          rngs: Turns dropout on, with its "dropout" stream.
+
+        Returns:
+          The input layer's output and then each layer's, in float32, as transformers has them.
+          The last is what a call returns, and so has been through any final norm.
+
+        Example:
+          >>> encoder = Encoder(EncoderConfig.preset(vocab_size=9), rngs=nnx.Rngs(0))  # Two layers.
+          >>> [x.shape for x in encoder.hidden_states(Rows.from_padded([[2, 7, 3]]))]
+          [(1, 3, 128), (1, 3, 128), (1, 3, 128)]
+        """
+        checked_targets(rows, None)
+        return with_auto_axes(Encoder._states, self, rows, None, rngs)
+
+    def _states(
+        self, rows: Rows, targets: Targets, rngs: nnx.Rngs | None, tables: Array | None = None
+    ) -> list[Array]:
+        """Returns `hidden_states`, the last of them at `targets`. A head may share the `tables`."""
+        if tables is None:
+            tables = copies(self.embed.tied_table())
         tokens = with_own_copy(sharded_lookup, tables, constrain(rows.ids, "head_batch"))
         x = self.embed(
             rows.ids,
@@ -128,10 +159,12 @@ class Encoder(nnx.Module):
             rngs=rngs,
         )
         apply = nnx.remat(EncoderLayer.__call__) if self.compute.remat else EncoderLayer.__call__
+        states = []
         for index, layer in enumerate(self.layers, 1):
+            states.append(x)
             wanted = targets if index == len(self.layers) else None
             x = constrain(apply(layer, constrain(x, "batch"), rows, wanted, rngs), "batch")
-        return x if self.final_norm is None else self.final_norm(x)
+        return [*states, x if self.final_norm is None else self.final_norm(x)]
 
     def readout(
         self, rows: Rows, targets: Targets = None, *, rngs: nnx.Rngs | None = None
@@ -141,7 +174,7 @@ class Encoder(nnx.Module):
             raise ValueError("This encoder has no head.")
         pooled = self.config.has_pooled_head and self.config.pooling == "mean"
         tables = copies(self.embed.tied_table())
-        x = self._encode(tables, rows, None if pooled else targets, rngs)
+        x = self._states(rows, None if pooled else targets, rngs, tables)[-1]
         return self.head(mean_pool(x, rows, targets) if pooled else x, tables, rngs)
 
     def logits(
@@ -159,13 +192,16 @@ class Encoder(nnx.Module):
           At each target, in float32: a score for each token or label, or a regressor's values.
 
         Raises:
-          ValueError: If the encoder has no head.
+          ValueError: If the encoder has no head, or as a call does.
 
         Example::
 
           guesses = encoder.logits(batch.rows, batch.targets).argmax(-1)
         """
+        sound = checked_targets(rows, targets)
+        return sound(with_auto_axes(Encoder._logits, self, rows, targets, rngs))
 
+    def _logits(self, rows: Rows, targets: Targets, rngs: nnx.Rngs | None) -> Array:
         def score(weights: tuple[Array, Array], x: Array) -> Array:
             table, bias = weights
             products = matmul(x, table, self.compute, transpose_right=True, wide=True)
@@ -211,7 +247,7 @@ class Encoder(nnx.Module):
           for_tpu = encoder.with_compute(Compute("bfloat16", "tpu", "splash"))
         """
         twin = nnx.merge(*nnx.split(self))
-        twin.set_attributes(Encoder, EncoderLayer, Attention, Linear, compute=compute)
+        twin.set_attributes(Encoder, EncoderLayer, SelfAttention, Linear, compute=compute)
         return twin
 
 

@@ -9,10 +9,10 @@ from jaxtyping import Array, Float
 from flax_embed import init
 from flax_embed._base.compute import Compute
 from flax_embed._base.sharding import copies
-from flax_embed.encoder.attention.self_attention import Hidden
 from flax_embed.encoder.block import ACTIVATIONS, make_norm
 from flax_embed.encoder.config import Activation, EncoderConfig
 from flax_embed.encoder.projections import output_projection
+from flax_embed.encoder.self_attention import Hidden
 from flax_embed.ops.layers import Dropout
 
 

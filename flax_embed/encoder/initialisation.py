@@ -12,7 +12,7 @@ from flax_embed import init
 from flax_embed._base.errors import InputError
 from flax_embed.data.masking import unigram_log_probabilities
 from flax_embed.encoder.encoder import Encoder
-from flax_embed.positions import frequencies
+from flax_embed.positions.sinusoids import pair_frequencies
 
 _AMPLITUDE_FACTOR = 5  # The sinusoids' amplitude over the token embeddings' standard deviation.
 _GAIN = 2.2
@@ -67,7 +67,7 @@ def start_at_neighbours(encoder: Encoder) -> None:
                 config.num_heads,
                 layer=index,
                 gain=_GAIN,
-                base=layer.attention.position_base,
+                base=config.rope_parameters(local=index in config.local_layers)["rope_theta"],
                 layout=config.position_layout if rotary else "halves",
                 scale=config.position_scale if rotary else 1,
             )(jax.random.key(0), (config.features,))
@@ -88,7 +88,7 @@ def _write_sinusoids(encoder: Encoder) -> Array | float:
     config = encoder.config
     table: Any = encoder.embed.position_table
     pairs = _fast_pairs(config.head_features)
-    steps = frequencies(config.head_features, config.position_base)[:pairs]
+    steps = pair_frequencies(config.head_features, config.position_base)[:pairs]
     angles = np.outer(np.arange(len(table[...])), steps)
     ids = np.arange(config.max_length) % config.vocab_size
     amplitude = _AMPLITUDE_FACTOR * jnp.std(encoder.embed.parts(ids)[0])

@@ -9,45 +9,32 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from flax import nnx
+from flax.typing import Dtype
 from jax.lax import optimization_barrier
-from jaxtyping import Array, Float
+from jaxtyping import Array, PRNGKeyArray
 
 from flax_embed import init
 from flax_embed._base.arrays import with_gradient
 from flax_embed._base.compute import Compute
 from flax_embed._base.sharding import gathered, scattered
-from flax_embed.encoder.residual import Normed, add, as_matrix
-from flax_embed.ops.matmul import dot, matmul, transposed_dot
+from flax_embed.encoder.residual import Normed
+from flax_embed.ops.layers import Linear
+from flax_embed.ops.matmul import add_bias, as_matrix, dot, transposed_dot
 
 
-class Linear(nnx.Linear):
-    """`nnx.Linear` that multiplies as `compute` says. A `wide` one returns float32."""
-
-    def __init__(self, *sizes: int, compute: Compute, wide: bool = False, **options: Any) -> None:
-        super().__init__(*sizes, **options)
-        self.compute = compute
-        self.wide = wide
-
-    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:  # type: ignore[override]
-        kernel = gathered(self.kernel[...].astype(self.compute.activation_dtype))
-        y = matmul(x, kernel, self.compute, wide=self.wide)
-        return _add_bias(y, None if self.bias is None else self.bias[...], self.compute)
+def keep_variance(key: PRNGKeyArray, shape: Sequence[int], dtype: Dtype = jnp.float32) -> Array:
+    """Initialises a projection so that its output has its input's variance."""
+    return init.normal(shape[0] ** -0.5)(key, shape, dtype)
 
 
 def input_projection(*sizes: int, **options: Any) -> Linear:
-    """A projection out of the residual stream, initialised to keep its input's variance."""
-    return Linear(*sizes, kernel_init=init.normal(sizes[0] ** -0.5), **options)
+    """A projection out of the residual stream."""
+    return Linear(*sizes, kernel_init=keep_variance, **options)
 
 
 def output_projection(*sizes: int, **options: Any) -> Linear:
     """A projection into the float32 residual stream, or into a head."""
     return Linear(*sizes, kernel_init=init.DEFAULT, wide=True, **options)
-
-
-def _add_bias(y: Array, bias: Array | None, compute: Compute) -> Array:
-    # Rounding after the broadcast has the bias's gradient summed in float32.
-    return y if bias is None else add(y, jnp.broadcast_to(bias, y.shape).astype(y.dtype), compute)
 
 
 def project(
@@ -86,7 +73,7 @@ def _joint_forward(
     """Takes a product for each output, since splitting a joint one would cost a pass."""
     x = x.astype(compute.dtype)
     products = [dot(x, kernel, compute, result=compute.dtype) for kernel in kernels]
-    outputs = [_add_bias(y, bias, compute) for y, bias in zip(products, biases, strict=True)]
+    outputs = [add_bias(y, bias, compute) for y, bias in zip(products, biases, strict=True)]
     return outputs, (x, kernels, biases)
 
 

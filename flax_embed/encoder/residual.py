@@ -16,6 +16,7 @@ from flax_embed._base.arrays import with_gradient
 from flax_embed._base.compute import Compute
 from flax_embed.ops.functions import layer_norm, scale_and_shift
 from flax_embed.ops.layers import LayerNorm
+from flax_embed.ops.matmul import as_matrix
 
 Activations = Float[Array, "*batch features"]
 
@@ -42,18 +43,6 @@ def branch(
         return stream, Normed(norm(stream))
     stream, x = (y.reshape(stream.shape) for y in _branch(norm.epsilon, compute, as_matrix(stream)))
     return stream, Normed(x, *norm.weights())
-
-
-def as_matrix(x: Activations) -> Float[Array, "tokens features"]:
-    """Returns `x` as a matrix. Only sums of that shape are fused into a multiplication."""
-    return x.reshape(-1, x.shape[-1])
-
-
-def add(product: Float[Array, "*shape"], term: Float[Array, "*shape"], compute: Compute) -> Array:
-    """Returns `product + term`, which on a GPU the multiplication's own kernel computes."""
-    if compute.on_cpu:  # There the reshaping would only slow the sum.
-        return product + term
-    return (as_matrix(product) + as_matrix(term)).reshape(product.shape)
 
 
 def _branch_forward(epsilon: float, compute: Compute, stream: Array) -> tuple[Any, Array]:

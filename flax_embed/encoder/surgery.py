@@ -53,7 +53,7 @@ def described(encoder: Encoder) -> EncoderConfig:
     """Returns the configuration that builds an encoder, which may have been changed in place.
 
     Raises:
-      InputError: If none does, as with an adapter in place of a projection.
+      InputError: If none does, as with a layer of another kind in place of a projection.
     """
     layer = encoder.embed
     length = layer.max_length or encoder.config.max_length
@@ -71,8 +71,7 @@ def described(encoder: Encoder) -> EncoderConfig:
     if faults:
         raise InputError(
             f"The encoder is not the one that its configuration describes: {'; '.join(faults[:3])}."
-            " Merge an adapter into the kernel that it adapts, and put that layer back; to grow "
-            "the vocabulary, use `Model.add_tokens`."
+            " For adapters, use `fe.lora.add`; to grow the vocabulary, `Model.add_tokens`."
         )
     return config
 
@@ -81,6 +80,8 @@ def with_length(encoder: Encoder, length: int, method: Lengthening) -> Encoder:
     """Returns an encoder for `length` tokens. Computed positions are interpolated by scaling."""
     check_choice("extend", method, Lengthening)
     config = encoder.config
+    if method == "yarn" or (config.yarn_length and method != "extrapolate"):
+        return _with_yarn(encoder, length, method)
     if config.positions == "learned":
         if method == "extrapolate":
             raise InputError("A position table cannot be extrapolated. Use 'interpolate'.")
@@ -95,6 +96,20 @@ def with_length(encoder: Encoder, length: int, method: Lengthening) -> Encoder:
         )
     scale = config.position_scale * length / config.max_length
     return rebuilt(encoder, max_length=length, position_scale=scale)
+
+
+def _with_yarn(encoder: Encoder, length: int, method: Lengthening) -> Encoder:
+    config = encoder.config
+    if config.positions != "rope":
+        raise InputError(f"`extend='yarn'` needs RoPE. These positions are {config.positions}.")
+    if method != "yarn" or (config.position_scale != 1 and not config.yarn_length):
+        before = "yarn" if config.yarn_length else "interpolate"
+        raise InputError(
+            f"`extend={method!r}` cannot follow {before!r}, by which this model was extended. "
+            f"Use {before!r} or 'extrapolate'."
+        )
+    trained = config.yarn_length or config.max_length
+    return rebuilt(encoder, max_length=length, position_scale=length / trained, yarn_length=trained)
 
 
 def with_head(

@@ -103,9 +103,9 @@ def _modern_fields(settings: dict[str, Any], fields: dict[str, Any]) -> dict[str
     kinds = settings.get("layer_types") or ["sliding" if i % every else "full" for i in layers]
     if len(kinds) != len(layers):
         raise InputError(f"Its `layer_types` lists {len(kinds)} layers of its {len(layers)}.")
-    full_base, scale = _rope(settings, "full_attention", "global_rope_theta", 160_000.0)
-    local_base, local_scale = _rope(settings, "sliding_attention", "local_rope_theta", 10_000.0)
-    if scale != local_scale:
+    full_base, scaling = _rope(settings, "full_attention", "global_rope_theta", 160_000.0)
+    local_base, local_scaling = _rope(settings, "sliding_attention", "local_rope_theta", 10_000.0)
+    if scaling != local_scaling:
         raise InputError("Its global and local layers scale RoPE differently: not supported.")
     if settings.get("classifier_activation", "gelu") != fields.get("activation", "gelu"):
         raise InputError("Its head and its layers have different activations: not supported.")
@@ -115,19 +115,22 @@ def _modern_fields(settings: dict[str, Any], fields: dict[str, Any]) -> dict[str
         "local_window": settings.get("sliding_window", settings.get("local_attention", 128) // 2),
         "position_base": full_base,
         "local_position_base": local_base,
-        "position_scale": scale,
+        **scaling,
     }
 
 
-def _rope(settings: Settings, layer_type: str, old_key: str, default: float) -> tuple[float, float]:
-    """Returns RoPE's base and scale. transformers 4 kept the base under `old_key`."""
+def _rope(
+    settings: Settings, layer_type: str, old_key: str, default: float
+) -> tuple[float, Settings]:
+    """Returns RoPE's base, which transformers 4 kept under `old_key`, and its scaling's fields."""
     parameters = checked(settings.get("rope_parameters", {}), "rope_parameters", FILE)
     rope = checked(parameters.get(layer_type, {}) | settings.get("rope_scaling", {}), "rope", FILE)
-    linear = rope.get("rope_type", rope.get("type")) == "linear"
+    kind = rope.get("rope_type", rope.get("type", "default"))
     base: Any = rope.get("rope_theta", settings.get(old_key, default))
-    scale = rope.get("factor", 0) if linear else 1.0
+    scale = 1.0 if kind == "default" else rope.get("factor", 0)
     check_positive(rope_theta=base, factor=scale)
-    return base, scale
+    trained = rope.get("original_max_position_embeddings", settings["max_position_embeddings"])
+    return base, {"position_scale": scale, "yarn_length": trained if kind == "yarn" else 0}
 
 
 def _global_period(config: EncoderConfig) -> int | None:
@@ -157,10 +160,8 @@ def _family_json(config: EncoderConfig) -> dict[str, Any]:
         settings["problem_type"] = _CONTINUOUS
         settings["sentence_transformers"] = {"activation_fn": IDENTITY}
     if config.family == "modernbert":  # transformers' defaults all differ from ours.
-        scaling: dict[str, Any] = {"rope_type": "default"}
-        if config.position_scale != 1:
-            scaling = {"rope_type": "linear", "factor": float(config.position_scale)}
-            settings["rope_scaling"] = scaling
+        if config.rope_scaling["rope_type"] != "default":
+            settings["rope_scaling"] = config.rope_scaling
         settings |= {
             "classifier_activation": config.activation,
             "local_attention": 2 * config.local_window,
@@ -169,8 +170,8 @@ def _family_json(config: EncoderConfig) -> dict[str, Any]:
                 for index in range(config.num_layers)
             ],
             "rope_parameters": {
-                "full_attention": {**scaling, "rope_theta": config.position_base},
-                "sliding_attention": {**scaling, "rope_theta": config.local_position_base},
+                "full_attention": config.rope_parameters(local=False),
+                "sliding_attention": config.rope_parameters(local=True),
             },
             # transformers 4 reads these and `rope_scaling`, in place of the two above.
             "global_attn_every_n_layers": _global_period(config),
@@ -202,6 +203,6 @@ def to_json(config: EncoderConfig) -> dict[str, Any]:
     with suppress(InputError):  # The family's own model may not exist in this shape.
         if _inference_view(from_json(settings)) == _inference_view(config):
             return settings
-    implied = _structure(config.family).items()
+    implied = (_structure(config.family) | {"yarn_length": 0}).items()
     own = {k: v for k, v in dataclasses.asdict(config).items() if (k, v) not in implied}
     return {"model_type": OWN_TYPE, "encoder": own}

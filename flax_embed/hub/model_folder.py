@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flax_embed import lora
 from flax_embed._base import storage
 from flax_embed._base.downloads import Source, open_source
 from flax_embed._base.errors import InputError, check_positive
@@ -116,6 +117,7 @@ def _read_model(source: Source, settings: Settings) -> Stored:
 
 def write_folder(folder: Path, stored: Stored, *, own_run: bool = False) -> None:
     """Writes a model into a new or empty folder, over another model, or into its `own_run`."""
+    stored = stored._replace(encoder=lora.merge(stored.encoder))
     config = surgery.described(stored.encoder)
     tokenizer = stored.tokenizer
     if fault := _mismatch(tokenizer, config):
@@ -181,12 +183,14 @@ def _tensors(
 def _portable(config: EncoderConfig, encoder: Encoder) -> tuple[EncoderConfig, weights.Tensors]:
     """Returns what to save. Sinusoids become learned positions, if transformers can run that."""
     arrays = {path: np.asarray(x) for path, x in surgery.weights(encoder).items()}
+    if config.positions != "sinusoidal":
+        return config, arrays
     learned = dataclasses.replace(config, positions="learned", scale_tokens=False)
     # Under the norm, dividing the other embeddings equals scaling the tokens, but for epsilon.
     divisor = math.sqrt(config.features) if config.scale_tokens else 1
     exact = not config.scale_tokens or config.epsilon * config.features < 1e-8
     readable = config_file.to_json(learned)["model_type"] != config_file.OWN_TYPE
-    if not (config.positions == "sinusoidal" and exact and readable):
+    if not (exact and readable):
         return config, arrays
     _, _, sinusoids = encoder.embed.parts(np.zeros(config.max_length, int))
     segments = arrays["embed/segment_table"]

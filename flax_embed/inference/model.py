@@ -96,7 +96,7 @@ class Model:
         return f"Model({config.family}, {config.num_layers} × {config.features}, {config.task})"
 
     def save(self, folder: PathLike) -> None:
-        """Writes a Hugging Face model folder.
+        """Writes a Hugging Face model folder, with any LoRA adapters merged into its weights.
 
         Args:
           folder: A new or empty folder, or another model's, which is replaced atomically.

@@ -1,6 +1,7 @@
 """Small array functions that the layers share, each exact in low precision."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +39,8 @@ def lookup(
       name: What errors call `ids`.
 
     Returns:
-      `table[ids]`. Under `jit`, an id that is out of range gives NaN.
+      `table[ids]`. Under `jit`, an id that is out of range gives NaN. An embedding's gradient is
+      summed in float32.
 
     Raises:
       InputError: If an id is out of range and its value is known.
@@ -49,15 +51,30 @@ def lookup(
       [[2.0], [nan], [nan]]
     """
     check_ids(ids, len(table), name=name)
-    ids = jnp.asarray(ids)
+    table, ids = jnp.asarray(table), jnp.asarray(ids)
+    return (_gather if table.itemsize >= 4 else _gather_narrow)(table, ids)
+
+
+def _gather(table: Array, ids: Array) -> Array:
     mesh = jax.typeof(table).sharding.mesh
     # On a mesh with explicit axes a gather must be told its sharding, which is that of the ids.
     spec = PartitionSpec(*jax.typeof(ids).sharding.spec)
     sharding = NamedSharding(mesh, spec) if mesh.explicit_axes else None
-    found = jnp.asarray(table).at[ids]
+    found = table.at[ids]
     return found.get(
         mode="fill", fill_value=math.nan, wrap_negative_indices=False, out_sharding=sharding
     )
+
+
+_gather_narrow = jax.custom_jvp(_gather)
+
+
+@_gather_narrow.defjvp
+def _gather_narrow_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    """Its transpose sums each embedding's gradient in float32; bfloat16 would stop at 256."""
+    table, ids = primals
+    wide = _gather(tangents[0].astype(jnp.float32), ids)
+    return _gather_narrow(table, ids), wide.astype(table.dtype)
 
 
 def layer_norm(
@@ -83,9 +100,33 @@ def layer_norm(
       [-1.0, 1.0]
     """
     y = x.astype(jnp.float32)
-    y -= y.mean(-1, keepdims=True)
+    centred = y - y.mean(-1, keepdims=True)
+    return scale_and_shift(rms_norm(centred, epsilon=epsilon), scale, bias)
+
+
+def rms_norm(
+    x: Float[AnyArray, "*batch features"],
+    scale: Float[AnyArray, " features"] | None = None,
+    *,
+    epsilon: float,
+) -> Float[Array, "*batch features"]:
+    """Scales the last axis to a root mean square of 1 (Zhang and Sennrich 2019).
+
+    Args:
+      x: The vectors, in any floating-point dtype.
+      scale: Multiplies each feature afterwards.
+      epsilon: Added to the mean square.
+
+    Returns:
+      `x / sqrt(mean(x²) + epsilon) * scale`, in float32.
+
+    Example:
+      >>> rms_norm(jnp.array([4.0, 0.0, 0.0, 0.0]), epsilon=1e-12).tolist()
+      [2.0, 0.0, 0.0, 0.0]
+    """
+    y = jnp.asarray(x, jnp.float32)
     y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + epsilon)
-    return scale_and_shift(y, scale, bias)
+    return scale_and_shift(y, scale, None)
 
 
 def scale_and_shift(x: Array, scale: AnyArray | None, shift: AnyArray | None) -> Array:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from flax_embed._base.arrays import with_gradient
 from flax_embed._base.compute import Compute
-from flax_embed._base.sharding import split_mesh
+from flax_embed._base.sharding import on_one_device
 
 
 def matmul(
@@ -46,9 +46,26 @@ def matmul(
     return product.reshape(*left.shape[:-1], -1)
 
 
+def as_matrix(x: Float[Array, "*batch features"]) -> Float[Array, "tokens features"]:
+    """Returns `x` as a matrix. Only sums of that shape are fused into a multiplication."""
+    return x.reshape(-1, x.shape[-1])
+
+
+def add(product: Float[Array, "*shape"], term: Float[Array, "*shape"], compute: Compute) -> Array:
+    """Returns `product + term`, which on a GPU the multiplication's own kernel computes."""
+    if compute.on_cpu:  # There the reshaping would only slow the sum.
+        return product + term
+    return (as_matrix(product) + as_matrix(term)).reshape(product.shape)
+
+
+def add_bias(y: Array, bias: Array | None, compute: Compute) -> Array:
+    """Returns `y + bias`. Rounding after the broadcast sums the bias's gradient in float32."""
+    return y if bias is None else add(y, jnp.broadcast_to(bias, y.shape).astype(y.dtype), compute)
+
+
 def _row_major(x: Array, compute: Compute) -> Array:
     """Lays `x` out afresh. XLA gives a transposed view only to a CPU's float32 kernels."""
-    if not compute.on_cpu or split_mesh():  # The constraint would gather shards.
+    if not compute.on_cpu or not on_one_device():  # The constraint would gather shards.
         return x
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 

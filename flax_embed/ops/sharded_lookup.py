@@ -4,16 +4,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from flax_embed import ops
 from flax_embed._base.arrays import AnyArray, pad_to_multiple
 from flax_embed._base.sharding import constrain, split_mesh
+from flax_embed.ops.functions import lookup
 
 
 def sharded_lookup(table: Float[Array, "entries *rest"], ids: Int[AnyArray, "*batch"]) -> Array:
     """`ops.lookup` for a table that may be split by vocabulary, which no device then gathers."""
     mesh = split_mesh()
     if mesh is None or (parts := mesh.shape["vocab"]) == 1:
-        return ops.lookup(table, ids)
+        return lookup(table, ids)
     even = pad_to_multiple(table, parts)  # To reshard an uneven array, XLA would gather it.
     split = constrain(even.reshape(parts, -1, *table.shape[1:]), "vocabulary")
 

@@ -10,6 +10,7 @@ from flax_embed.optim.matching import Match
 from flax_embed.optim.muon import scale_by_muon
 from flax_embed.optim.scaling import freeze_rows, layerwise_decay, new_rows_first, scale_rows
 from flax_embed.optim.schedules import embedding_warmup, warmup_stable_decay
+from flax_embed.optim.sparse import lazy_adam, lookup_rows
 
 __all__ = [
     "Group",
@@ -20,6 +21,8 @@ __all__ = [
     "freeze_rows",
     "grouped",
     "layerwise_decay",
+    "lazy_adam",
+    "lookup_rows",
     "mean_gradient",
     "new_rows_first",
     "scale_by_muon",

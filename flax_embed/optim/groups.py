@@ -2,11 +2,15 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PyTree
@@ -14,12 +18,18 @@ from jaxtyping import Array, PyTree
 from flax_embed._base.compute import Compute
 from flax_embed._base.errors import InputError, check_choice
 from flax_embed._base.options import Optimizer
+from flax_embed._base.sharding import outside_any_trace
 from flax_embed._base.trees import map_named, named_leaves, squared_norm
 from flax_embed.optim import schedules
-from flax_embed.optim.matching import LAYER_MATRICES, TOKEN_TABLE, Match, select
+from flax_embed.optim.matching import TOKEN_TABLE, Match, layer_matrices, select
 from flax_embed.optim.muon import scale_by_muon
 
 _ADAM = optax.scale_by_adam(b1=0.9, b2=0.98, eps=1e-8)
+_TRIAL_STEPS = 10_000
+_VECTOR = re.compile(
+    r"(?i)(^|[/_])(bias|scale|gamma|beta|gain)$"
+    r"|(norm|(^|[/_])ln)(_?\d+|_f)?([/_](weight|w|g|b|offset|shift))?$"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +42,8 @@ class Group:
       rate: A factor on the shared learning rate, or a schedule of such factors.
       weight_decay: Decoupled, as in AdamW. It never touches vectors, biases or norm scales.
       clip_norm: A limit on this group's own gradient norm, applied before the shared limit.
-      rule: Turns gradients into a direction. `optax.identity()` gives SGD.
+      rule: Turns gradients into a direction, as Optax's `scale_by_*` do; `optax.identity()` gives
+        SGD. A whole optimiser, such as `optax.adam`, is refused.
       frozen: The parameters never change, keep no state, and count towards no norm.
 
     Example::
@@ -103,8 +114,36 @@ def _owners(groups: Sequence[Group], params: PyTree) -> dict[str, str]:
 
 
 def _decays(path: str, leaf: Array) -> bool:
-    """Rank decides, whatever the name; the names catch biases that are stored by head."""
-    return jnp.ndim(leaf) >= 2 and path.rpartition("/")[2] not in ("bias", "scale")
+    """Vectors never do. Only its name tells one that is stored by head, or stacked by layer."""
+    return jnp.ndim(leaf) >= 2 and not _VECTOR.search(path)
+
+
+def _check_direction(group: Group, params: PyTree, labels: PyTree) -> None:
+    """Tries a rule on a steady gradient, for long enough to outlast a warm-up from zero."""
+
+    @jax.jit
+    def trial(ones: PyTree) -> Array:
+        def step(state: optax.OptState, _: None) -> tuple[optax.OptState, Array]:
+            direction, state = group.rule.update(ones, state, ones)
+            return state, optax.tree.sum(direction)
+
+        return jax.lax.scan(step, group.rule.init(ones), length=_TRIAL_STEPS)[1].sum()
+
+    def small(x: Array, label: str) -> Any:
+        if label != group.name:
+            return optax.MaskedNode()
+        return np.ones((2,) * jnp.ndim(x), np.float32)
+
+    # A rule that needs the real shapes, or extra arguments, cannot be tried.
+    total = 0.0
+    with suppress(TypeError, ValueError):
+        total = outside_any_trace(lambda: float(trial(jax.tree.map(small, params, labels))))
+    if total < 0:
+        raise InputError(
+            f"The `rule` of group {group.name!r} is a whole optimiser, whose step the group would "
+            "turn uphill. Give its direction alone, such as `optax.scale_by_adam()` for "
+            "`optax.adam`, and its learning rate as the group's `rate`."
+        )
 
 
 def _clip(groups: Sequence[Group], limit: float | None) -> optax.GradientTransformation:
@@ -160,14 +199,24 @@ def grouped(
       An Optax transformation that also has `describe(params)`.
 
     Raises:
-      InputError: If two groups share a name; and from `init`, if a pattern matches nothing or a
-        parameter is in no group.
+      InputError: If two groups share a name; and from `init`, if a pattern matches nothing, a
+        parameter is in no group, or a `rule` descends by itself.
 
     Example::
 
       groups = [Group("positions", "position_table", frozen=True), Group("rest")]
       optimizer = nnx.Optimizer(model, grouped(groups, 1e-3, clip_norm=1), wrt=nnx.Param)
     """
+    tried = [group for group in groups if group.rule is not _ADAM and not group.frozen]
+    return _grouped(groups, learning_rate, clip_norm, tried)
+
+
+def _grouped(
+    groups: Sequence[Group],
+    learning_rate: optax.ScalarOrSchedule,
+    clip_norm: float | None,
+    tried: Sequence[Group] = (),
+) -> GroupedTransformation:
     names = [group.name for group in groups]
     if len(set(names)) < len(names):
         raise InputError(f"Group names must differ, got {names}.")
@@ -178,7 +227,13 @@ def grouped(
 
     updates = {group.name: _update(group, learning_rate) for group in groups}
     chain = optax.chain(_clip(groups, clip_norm), optax.partition(updates, labels))
-    transformation = GroupedTransformation(chain.init, chain.update)
+
+    def init(params: PyTree) -> optax.OptState:
+        for group in tried:
+            _check_direction(group, params, labels(params))
+        return chain.init(params)
+
+    transformation = GroupedTransformation(init, chain.update)
     transformation.groups = tuple(groups)
     return transformation
 
@@ -196,7 +251,7 @@ def embedding_groups(
     muon_rate: float = 2.0,
     muon_dtype: DTypeLike | Compute = jnp.float32,
     embeddings: Match = TOKEN_TABLE,
-    matrices: Match = LAYER_MATRICES,
+    matrices: Match = layer_matrices,
     frozen: Match | None = None,
 ) -> GroupedTransformation:
     """Builds AdamW with the token embeddings in a group of their own, and optionally Muon.
@@ -214,7 +269,8 @@ def embedding_groups(
       muon_rate: Muon's factor on the learning rate.
       muon_dtype: The precision of Muon's matrix multiplications, or a whole `Compute`.
       embeddings: Picks the token embeddings; by default every parameter named `embedding`.
-      matrices: Picks Muon's parameters; by default each `kernel` inside a numbered layer or block.
+      matrices: Picks Muon's parameters; by default each `kernel` inside a numbered or scanned
+        layer or block.
       frozen: Picks parameters that must not change.
 
     Returns:
@@ -239,4 +295,4 @@ def embedding_groups(
     if optimizer == "muon":
         muon = scale_by_muon(dtype=muon_dtype)
         groups.append(decayed("muon", matrices, rate=muon_rate, rule=muon))
-    return grouped([*groups, decayed("rest")], learning_rate, clip_norm=clip_norm)
+    return _grouped([*groups, decayed("rest")], learning_rate, clip_norm)

@@ -15,6 +15,12 @@ LAYER_NUMBER = r"(?i)(?:layer|block)s?[/_](\d+)"
 LAYER_MATRICES = LAYER_NUMBER + r"/(.*/)?kernel$"
 
 
+def layer_matrices(path: str, leaf: Array) -> bool:
+    """Picks the kernels in numbered layers, and those of scanned layers, which are stacked."""
+    scanned = leaf.ndim > 2 and re.search(r"(?i)(layer|block)s?/(.*/)?kernel$", path)
+    return bool(scanned or re.search(LAYER_MATRICES, path))
+
+
 def select(match: Match, params: PyTree, *, required: bool = True) -> set[str]:
     """Returns the paths that `match` picks. Picking none is an error, since it is likely a typo."""
     leaves = named_leaves(params)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import re
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -16,6 +18,7 @@ from jaxtyping import Array, Float, PyTree
 from flax_embed._base.compute import Compute
 from flax_embed._base.errors import InputError
 from flax_embed._base.sharding import map_over_matrices
+from flax_embed._base.trees import named_leaves
 from flax_embed.ops.matmul import matmul, transposed_dot
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan et al. 2024.
@@ -49,6 +52,26 @@ def _orthogonalize(x: Float[Array, "stack a b"], compute: Compute) -> Float[Arra
     return jax.lax.scan(step, start, factors, unroll=not compute.on_cpu)[0]
 
 
+def _matrix_shapes(params: PyTree) -> Iterator[tuple[int, int]]:
+    """Yields the shape of the linear maps in each parameter, whose other axes stack them.
+
+    Flax's attention keeps its heads on an axis of their own. It is known by its `query` kernel
+    ending in the two axes, `(heads, features)`, that lead up to the last of its `out` kernel.
+    """
+    shapes = {path: leaf.shape for path, leaf in named_leaves(params).items()}
+    for path, shape in shapes.items():
+        if len(shape) < 2:
+            raise InputError(f"Muon takes matrices, but {path} has shape {shape}.")
+        role = re.fullmatch(r"(.*/|)(query|key|value|out)/kernel", path)
+        query, out = (shapes.get(f"{role and role[1]}{x}/kernel", ()) for x in ("query", "out"))
+        if role is None or len(out) < 3 or query[-2:] != out[-3:-1]:
+            yield shape[-2:]
+        elif role[2] == "out":
+            yield shape[-3] * shape[-2], shape[-1]
+        else:
+            yield shape[-3], shape[-2] * shape[-1]
+
+
 def scale_by_muon(
     momentum: float = 0.95, *, dtype: DTypeLike | Compute = jnp.float32
 ) -> optax.GradientTransformation:
@@ -57,12 +80,15 @@ def scale_by_muon(
     Unlike `optax.contrib.scale_by_muon`, it multiplies in `dtype` and stacks matrices of equal
     shape, so neither the number of kernels nor the compile time grows with depth.
 
+    A kernel of Flax's multi-head attention counts as one matrix over all heads. In any other
+    parameter the last two axes are the matrix, and the others stack scanned layers or experts.
+
     Args:
       momentum: The decay of the gradients' running sum.
       dtype: The precision of the matrix multiplications, or a whole `Compute`.
 
     Returns:
-      An Optax transformation. Its `update` raises `InputError` if a parameter is not a matrix.
+      An Optax transformation. Its `update` raises `InputError` for a vector or a scalar.
 
     Example::
 
@@ -76,18 +102,18 @@ def scale_by_muon(
             compute = dataclasses.replace(compute, dtype=jnp.bfloat16)
         leaves, tree = jax.tree.flatten(updates)
         alike = defaultdict(list)
-        for index, leaf in enumerate(leaves):
-            if leaf.ndim != 2:
-                raise InputError(f"Muon takes matrices, got a parameter of shape {leaf.shape}.")
-            alike[leaf.shape].append(index)
+        for index, shape in enumerate(_matrix_shapes(updates)):
+            alike[shape].append(index)
         for shape, members in alike.items():
             matrices = [leaves[i].astype(compute.activation_dtype) for i in members]
             if compute.narrow:  # Has the kernel that updates a momentum round it too.
                 matrices = list(map(jax.lax.optimization_barrier, matrices))
-            stack = map_over_matrices(partial(_orthogonalize, compute=compute), jnp.stack(matrices))
+            stacks = [x.reshape(-1, *shape) for x in matrices]
+            stack = map_over_matrices(partial(_orthogonalize, compute=compute), jnp.vstack(stacks))
             size = _QUINTIC[0] ** _STEPS * _ADAM_RMS * math.sqrt(max(shape))
-            for i, matrix in zip(members, stack, strict=True):
-                leaves[i] = matrix.astype(leaves[i].dtype) * size
+            ends = np.cumsum([len(x) for x in stacks])
+            for i, matrix in zip(members, jnp.split(stack, ends[:-1]), strict=True):
+                leaves[i] = matrix.reshape(leaves[i].shape).astype(leaves[i].dtype) * size
         return jax.tree.unflatten(tree, leaves)
 
     return optax.chain(optax.trace(momentum, nesterov=True), optax.stateless(orthogonalize))

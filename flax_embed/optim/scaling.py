@@ -5,7 +5,7 @@ undoes it, and weight decay does not pass through it.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,10 @@ from flax_embed._base.errors import InputError
 from flax_embed._base.trees import map_named, named_leaves
 from flax_embed.optim.matching import LAYER_NUMBER, TOKEN_TABLE, Match, select
 from flax_embed.tables import row_mask
+
+_EMBEDDINGS = r"(?i)embed|(^|[/_])(emb|wte|wpe|cls|cls_token)($|[/_])(?!predictions)"
+_HEAD = r"(?i)unembed|(^|[/_])(head|logits)|embed\w*_out|out\w*_emb"
+_TOP = r"(?i)norm|(^|/)ln|head|classifier|pooler"
 
 
 def _rescale(
@@ -64,13 +68,13 @@ def scale_rows(
       rows: The tokens' ids, or a boolean for each id.
       factor: Multiplies their update, weight decay included.
       match: Picks the embedding table, and perhaps other arrays over the same vocabulary, such as
-        a head's bias.
+        a head's bias. The default serves if just one parameter is named `embedding`.
 
     Returns:
       An Optax transformation.
 
     Raises:
-      InputError: From `init`, if `match` picks nothing or `rows` does not fit what it picks.
+      InputError: From `init`, if `match` is unclear or picks nothing, or `rows` does not fit.
 
     Example:
       >>> tx, gradients = scale_rows(optax.sgd(1.0), [0], 0.5), {"embedding": jnp.ones((2, 1))}
@@ -80,6 +84,8 @@ def scale_rows(
 
     def factors(params: PyTree) -> dict[str, np.ndarray]:
         shapes = {path: named_leaves(params)[path].shape for path in sorted(select(match, params))}
+        if match is TOKEN_TABLE and len(shapes) > 1:
+            raise InputError(f"There are several embedding tables, {shapes}. Name one in `match`.")
         if len({shape[0] for shape in shapes.values()}) > 1:
             raise InputError(f"`match` picks tables of different lengths, {shapes}. Narrow it.")
         return {
@@ -102,13 +108,13 @@ def freeze_rows(
       inner: The optimiser to wrap.
       rows: The tokens' ids, or a boolean for each id.
       match: Picks the embedding table, and perhaps other arrays over the same vocabulary, such as
-        a head's bias.
+        a head's bias. The default serves if just one parameter is named `embedding`.
 
     Returns:
       An Optax transformation.
 
     Raises:
-      InputError: From `init`, if `match` picks nothing or `rows` does not fit what it picks.
+      InputError: From `init`, if `match` is unclear or picks nothing, or `rows` does not fit.
 
     Example:
       >>> tx, gradients = freeze_rows(optax.sgd(1.0), [0]), {"embedding": jnp.ones((2, 1))}
@@ -123,7 +129,7 @@ def layerwise_decay(
     decay: float,
     *,
     layers: str = LAYER_NUMBER,
-    embeddings: Match = r"(?i)embed",
+    embeddings: Match | None = _EMBEDDINGS,
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies the learning rate by `decay` once more for each layer below the head.
 
@@ -134,13 +140,15 @@ def layerwise_decay(
       inner: The optimiser to wrap.
       decay: Above 0, and at most 1.
       layers: A pattern for the layers' parameters, whose first group captures a layer's number.
-      embeddings: Picks the parameters below the first layer, if there are any.
+      embeddings: Picks the parameters below the first layer, or None if there are none. By default
+        those named like `embed`, `pos_emb`, `wte` or `cls_token`, but not like a head.
 
     Returns:
       An Optax transformation.
 
     Raises:
-      InputError: If `decay` is out of range; and from `init`, if `layers` matches nothing.
+      InputError: If `decay` is out of range; and from `init`, if a pattern matches nothing, or
+        the default `layers` finds scanned layers or several stacks.
 
     Example:
       >>> tx, gradients = layerwise_decay(optax.sgd(1.0), 0.5), {"layers": [jnp.ones(())] * 2}
@@ -152,12 +160,35 @@ def layerwise_decay(
 
     def factors(params: PyTree) -> dict[str, np.ndarray]:
         numbers = {path: int(re.findall(layers, path)[0]) for path in select(layers, params)}
+        if layers is LAYER_NUMBER:
+            _check_one_stack(numbers)
         bottom = min(numbers.values()) - 1
-        levels = dict.fromkeys(select(embeddings, params, required=False), bottom)
+        levels = dict.fromkeys(_embeddings(embeddings, params, numbers), bottom)
         top = max(numbers.values()) + 1
         return {path: np.asarray(decay ** (top - n)) for path, n in (levels | numbers).items()}
 
     return _rescale(inner, factors)
+
+
+def _check_one_stack(paths: Iterable[str]) -> None:
+    """A layer's number is its depth only in a single stack, with a parameter for each layer."""
+    stacks = {re.split(LAYER_NUMBER, path)[0] for path in paths}
+    if any(re.search(r"(?i)scan\w*$", stack) for stack in stacks):
+        raise InputError("Scanned layers share their parameters' paths, and so one learning rate.")
+    if len(stacks) > 1:
+        raise InputError(f"There are layers under each of {sorted(stacks)}. Give `layers` for one.")
+
+
+def _embeddings(match: Match | None, params: PyTree, in_layers: Container[str]) -> set[str]:
+    if match is not _EMBEDDINGS:
+        return set() if match is None else select(match, params)
+    others = [p for p in named_leaves(params) if p not in in_layers and not re.search(_HEAD, p)]
+    found = {path for path in others if re.search(_EMBEDDINGS, path)}
+    if unknown := [path for path in others if not found and not re.search(_TOP, path)]:
+        raise InputError(
+            f"Cannot tell whether {unknown[0]} is below the layers. Give `embeddings`, or None."
+        )
+    return found
 
 
 def new_rows_first(

@@ -12,8 +12,8 @@ from flax_embed._base.errors import InputError
 from flax_embed._base.hardware import Hardware, device_memory, fastest_precision
 from flax_embed._base.options import Precision
 from flax_embed.data.batch import Batch
-from flax_embed.encoder.attention.kernels import choose_compute
 from flax_embed.encoder.config import EncoderConfig
+from flax_embed.encoder.self_attention import choose_compute
 from flax_embed.runner import recipe
 from flax_embed.runner.settings import Overrides
 from flax_embed.runner.setup import Setup

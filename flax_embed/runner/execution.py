@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from typing import Any, NamedTuple
 
-from flax_embed.diagnostics.watch import Watch
+from flax_embed.diagnostics.watch import watching
 from flax_embed.encoder import surgery
 from flax_embed.inference.model import Model
 from flax_embed.runner import publishing, resuming
@@ -12,8 +12,7 @@ from flax_embed.runner.plan import Plan
 from flax_embed.runner.run_folder import RunFolder
 from flax_embed.runner.setup import Setup
 from flax_embed.training import hosts
-from flax_embed.training.loop import FitResult, Progress, fit, seconds_per_step
-from flax_embed.training.metrics import Record
+from flax_embed.training.loop import FitResult, Progress, run_loop, seconds_per_step
 from flax_embed.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -63,9 +62,13 @@ def execute(setup: Setup, folder: RunFolder, progress: Progress | None) -> Train
     hosts.on_leader(lambda: publishing.keep_tokenizer(model, folder.path))
     result = FitResult(resumed_from=loop.steps, tokens_per_second=0, kept_step=loop.steps)
     if checkpoints.steps() or not folder.has_finished(loop.steps):
-        watched = _watching(progress)
-        result = fit(
-            trainer, setup.batch, loop, folder.path, evaluate=task.evaluate, progress=watched
+        result = run_loop(
+            trainer,
+            setup.batch,
+            loop,
+            folder.path,
+            evaluate=lambda: task.evaluate(trainer.whole_model()),
+            progress=watching(progress),
         )
 
     if folder.has_finished(loop.steps):
@@ -101,16 +104,3 @@ def _timed(setup: Setup, trainer: Trainer) -> tuple[Setup, Trainer]:
     if setup.plan.schedule.new_rows_steps != plan.schedule.new_rows_steps:  # It is compiled in.
         trainer = setup.trainer(trainer.model)
     return setup, trainer
-
-
-def _watching(progress: Progress | None) -> Progress:
-    """Adds warnings about the run's health to a `progress` callback."""
-    watch = Watch()
-
-    def tell(record: Record, steps: int) -> None:
-        for finding in watch.see(record):
-            logger.warning("%s %s", finding.message, finding.fix)
-        if progress is not None:
-            progress(record, steps)
-
-    return tell

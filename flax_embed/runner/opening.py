@@ -79,19 +79,19 @@ def open_run(
 
 
 @contextmanager
-def claim(out: PathLike) -> Iterator[Path]:
-    """Locks a run's folder. One that holds anything else is refused untouched."""
+def claim(out: PathLike, marker: str = RUN_FILE) -> Iterator[Path]:
+    """Locks a run's folder. One that holds files, but not the `marker`, is refused untouched."""
     path = local_path(out)
     with ExitStack() as stack:
-        hosts.on_leader(lambda: stack.enter_context(_locked(path)))
+        hosts.on_leader(lambda: stack.enter_context(_locked(path, marker)))
         if not hosts.from_all((path / LOCK).exists()).all():
             raise InputError(f"{path} must be on a file system that all hosts share.")
         yield path
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    refuse_other_files(path, unless=[RUN_FILE])
+def _locked(path: Path, marker: str) -> Iterator[None]:
+    refuse_other_files(path, unless=[marker])
     created = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:

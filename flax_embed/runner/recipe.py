@@ -136,14 +136,18 @@ class PositionExtension(Spec):
     extend: options.Lengthening = setting()
     """How to extend a pretrained model's positions to a longer --max-length.
 
-    Default: interpolate learned positions, extrapolate the others.
+    Default: interpolate learned positions, yarn for RoPE, extrapolate the others.
     """
 
 
 def position_extension(asked: Overrides, pretrained: EncoderConfig) -> PositionExtension:
-    """Positions that are computed, not looked up, do best as they are."""
-    learned = pretrained.positions == "learned"
-    return asked.apply(PositionExtension(extend="interpolate" if learned else "extrapolate"))
+    """Takes what measures best. YaRN cannot follow an earlier interpolation of RoPE."""
+    method: options.Lengthening = "extrapolate"
+    if pretrained.positions == "learned":
+        method = "interpolate"
+    elif pretrained.positions == "rope" and pretrained.rope_scaling["rope_type"] != "linear":
+        method = "yarn"
+    return asked.apply(PositionExtension(extend=method))
 
 
 class Regularization(Spec):

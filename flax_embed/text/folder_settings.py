@@ -139,9 +139,10 @@ TABLE: dict[str, Mapping[str, Setting]] = {
     },
     "rope": {
         **_followed(float, "rope_theta factor"),
-        **_refused("rope_type type", unless=("default", "linear")),
-        **_stale("original_max_position_embeddings"),
-        **_refused("partial_rotary_factor", unless=(1,)),
+        **_refused("rope_type type", unless=("default", "linear", "yarn")),
+        **_followed(_SIZE, "original_max_position_embeddings"),
+        **_refused("partial_rotary_factor beta_slow", unless=(1,)),
+        **_refused("beta_fast", unless=(32,)),
     },
     "tokenizer_config.json": _TOKENIZER,
     "special_tokens_map.json": _TOKENIZER,

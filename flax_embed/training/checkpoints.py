@@ -118,8 +118,9 @@ class Checkpoints:
         return list(self._usable())
 
     def records(self, step: int) -> list[Record]:
-        """Returns the metrics up to one of `steps`, or up to step 0."""
-        return self._usable()[step].records() if step else []
+        """Returns the metrics up to one of `steps`, and none for another step."""
+        saved = self._usable().get(step)
+        return [] if saved is None else saved.records()
 
     def save(
         self, state: TrainState, records: Sequence[Record] = (), *, keep: Collection[int] = ()

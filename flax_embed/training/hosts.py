@@ -14,6 +14,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxtyping import PyTree
 
 from flax_embed._base.allocation import local_gpus
+from flax_embed._base.arrays import map_data
 from flax_embed._base.errors import InputError
 
 _MESSAGE_BYTES = 1024
@@ -103,4 +104,4 @@ def gathered(tree: PyTree) -> PyTree:
             return np.array(x)
         return multihost_utils.process_allgather(x, tiled=True)
 
-    return jax.tree.map(lambda x: jax.device_put(whole(x)), tree)
+    return map_data(lambda x: jax.device_put(whole(x)), tree)

@@ -10,13 +10,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from flax_embed._base.errors import DivergedError
 from flax_embed._base.streams import prefetched
+from flax_embed._base.trees import named_leaves
 from flax_embed.data.batch import Batch
 from flax_embed.optim import warmup_stable_decay
 from flax_embed.training import hosts
@@ -40,8 +41,8 @@ class LoopConfig:
     """How long a run is, and what happens at which step."""
 
     steps: int
-    learning_rate: float
-    """The peak that the optimiser was built with; the loop applies the schedule and logs it."""
+    learning_rate: float | None
+    """The peak that the optimiser was built with, if known. The loop applies the schedule."""
     warmup_steps: int
     decay_steps: int
     log_every: int
@@ -50,6 +51,9 @@ class LoopConfig:
     """0 saves every two minutes."""
     best: str | None = None
     """Ends with the evaluated step at which this metric was highest, not with the last."""
+    lowest_is_best: bool = False
+    batch_threads: int = 2
+    """How many batches are made at a time, while the devices work. One keeps them in order."""
 
     @property
     def decay_start(self) -> int:
@@ -71,11 +75,19 @@ class LoopConfig:
 
 @dataclasses.dataclass(frozen=True)
 class FitResult:
-    """What a run did."""
+    """What a run did.
+
+    Attributes:
+      resumed_from: The step that it began at.
+      tokens_per_second: On `fe.Batch`es, without padding; otherwise 0.
+      kept_step: The step whose state the trainer now holds.
+      records: The lines of metrics.jsonl, from step 0 on.
+    """
 
     resumed_from: int
     tokens_per_second: float
     kept_step: int
+    records: list[Record] = dataclasses.field(default_factory=list, repr=False)
 
 
 def seconds_per_step(
@@ -125,10 +137,11 @@ class _Meter:
         self.pending: list[StepMetrics] = []
         self.origin = time.perf_counter() - seconds_before
         self.started: float | None = None
-        self.tokens = self.skipped = 0
+        self.has_tokens = False
+        self.steps = self.tokens = self.skipped = 0
         self.tokens_per_second = self.waited = 0.0
 
-    def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def timed(self, batches: Iterator[PyTree]) -> Iterator[PyTree]:
         """Passes batches on, and adds up the time that the loop spends waiting for them."""
         asked = time.perf_counter()
         for batch in batches:
@@ -136,17 +149,23 @@ class _Meter:
             yield batch
             asked = time.perf_counter()
 
-    def add(self, metrics: StepMetrics, batch: Batch) -> None:
+    def add(self, metrics: StepMetrics, batch: PyTree) -> None:
         self.pending.append(metrics)
+        self.has_tokens = isinstance(batch, Batch)
         if self.started is None:  # The clock starts when the first step, which compiles, is over.
             jax.block_until_ready(metrics)
             self.started = time.perf_counter()
         else:
-            self.tokens += int(np.count_nonzero(batch.rows.documents))
+            self.steps += 1
+            self.tokens += int(np.count_nonzero(batch.rows.documents)) if self.has_tokens else 0
 
     def record(self, step: int, *, monitored: bool) -> Record:
-        sums, seen = jax.device_get(
-            ([metrics[:3] for metrics in self.pending], self.pending[-1].monitors)
+        sums, figures, seen = jax.device_get(
+            (
+                [metrics[:3] for metrics in self.pending],
+                [named_leaves(metrics.aux) for metrics in self.pending],
+                self.pending[-1].monitors,
+            )
         )
         loss_sums, counts, norms = np.array(sums, np.float64).T
         waited, self.waited, self.pending = self.waited, 0, []
@@ -160,26 +179,42 @@ class _Meter:
                 )
         now, count = time.perf_counter(), counts[finite].sum()
         tokens = float(hosts.from_all(float(self.tokens)).sum())
-        self.tokens_per_second = tokens / (now - (self.started or 0))
-        return {
+        seconds = now - (self.started or 0)
+        self.tokens_per_second = tokens / seconds
+        speed = {"steps_per_second": self.steps / seconds}
+        if self.has_tokens:
+            speed = {"tokens_per_second": self.tokens_per_second}
+        return _means(figures, counts * finite) | {
             "step": step,
             "loss": float(loss_sums[finite].sum() / count) if count else math.nan,
             "gradient_norm": float(norms[-1]),
             "skipped_steps": int((~finite).sum()),
-            "tokens_per_second": self.tokens_per_second,
+            **speed,
             "seconds": now - self.origin,
             "data_wait_seconds": waited,
             **{name: float(value) for name, value in seen.items() if monitored},
         }
 
 
-def fit(
+def _means(figures: list[dict[str, np.ndarray]], weights: np.ndarray) -> Record:
+    """Averages the steps' auxiliary scalars by their counts, as the loss is."""
+    counted = np.flatnonzero(weights > 0)
+    return {
+        name or "aux": float(
+            np.average([float(figures[i][name]) for i in counted], weights=weights[counted])
+        )
+        for name, first in figures[0].items()
+        if len(counted) and np.ndim(first) == 0
+    }
+
+
+def run_loop(
     trainer: Trainer,
-    batch_at: Callable[[int], Batch],
+    batch_at: Callable[[int], PyTree],
     config: LoopConfig,
     folder: Path,
     *,
-    evaluate: Callable[[Any], Record],
+    evaluate: Callable[[], Record],
     progress: Progress | None = None,
 ) -> FitResult:
     """Trains to `config.steps`, from step 0 or from the checkpoint that the trainer has restored.
@@ -198,13 +233,15 @@ def fit(
 
     def best_step(latest: int) -> int | None:
         """A step that has lost its checkpoint, as to a change of length, is out of the running."""
+        if config.best is None:
+            return None
         among = {*checkpoints.steps(), latest}
-        return log.best_step(config.best, among=among) if config.best else None
+        return log.best_step(config.best, among=among, lowest=config.lowest_is_best)
 
     with _stop_requests() as stop, closing(log):
         try:
-            batches = meter.timed(prefetched(batch_at, range(start, config.steps)))
-            for step, batch in enumerate(batches, start + 1):
+            batches = prefetched(batch_at, range(start, config.steps), ahead=config.batch_threads)
+            for step, batch in enumerate(meter.timed(batches), start + 1):
                 evaluating = step % config.eval_every == 0 or step == config.steps
                 monitored = evaluating or step % config.log_every == 0
                 # The first step compiles the monitors too, before the meter's clock starts.
@@ -220,8 +257,9 @@ def fit(
                 if not (saving or monitored):
                     continue
                 record = meter.record(step, monitored=monitored)
-                record["learning_rate"] = config.learning_rate * float(rates[step - 1])
-                log.add(record | (evaluate(trainer.whole_model()) if evaluating else {}))
+                if config.learning_rate is not None:
+                    record["learning_rate"] = config.learning_rate * float(rates[step - 1])
+                log.add(record | (evaluate() if evaluating else {}))
                 if saving or (evaluating and config.best):
                     checkpoints.wait()  # So that all processes see the same steps.
                     best = best_step(step)
@@ -245,4 +283,5 @@ def fit(
                 f"{error}, and is the best step. Put back a copy, or delete it to end with the "
                 "best of the others."
             ) from error
-    return FitResult(start, meter.tokens_per_second or last.get("tokens_per_second", 0), kept)
+    speed = meter.tokens_per_second or last.get("tokens_per_second", 0)
+    return FitResult(start, speed, kept, log.records)

@@ -1,22 +1,18 @@
-"""The mesh of devices, and putting models and batches on it."""
+"""The mesh of devices."""
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
-from jax.experimental import mesh_utils, multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding
-from jaxtyping import PyTree
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh
 
 from flax_embed._base.errors import InputError
-from flax_embed._base.sharding import MESH_AXES, spec, state_layout
+from flax_embed._base.sharding import MESH_AXES
 from flax_embed.training import hosts
-
-Module = TypeVar("Module", bound=nnx.Module)
 
 _AUTO = (AxisType.Auto,) * len(MESH_AXES)
 
@@ -82,53 +78,3 @@ def check_batch_size(devices: int, batch_size: int, micro_batches: int = 1) -> N
             f"{micro_batches} micro-batches. Use a multiple of {unit}, "
             f"such as {-(-batch_size // unit) * unit}."
         )
-
-
-def place_batch(batch: PyTree, mesh: Mesh, micro_batches: int) -> PyTree:
-    """Splits this process's share of a batch into micro-batches, and puts them on its devices."""
-    local = sum(device.process_index == jax.process_index() for device in mesh.devices.flat)
-    check_batch_size(local, len(jax.tree.leaves(batch)[0]), micro_batches)
-    dealt = jax.tree.map(lambda x: x.reshape(-1, micro_batches, *x.shape[1:]).swapaxes(0, 1), batch)
-    return jax.make_array_from_process_local_data(NamedSharding(mesh, spec(None, "batch")), dealt)
-
-
-def place_weights(weights: PyTree, mesh: Mesh) -> PyTree:
-    """Lays weights out on the mesh. Where each process has its own, the leader's are taken.
-
-    Their own can differ by more than rounding: a singular vector's sign may follow the number of
-    threads.
-    """
-
-    def place(x: Any, sharding: NamedSharding) -> jax.Array:
-        if not mesh.is_multi_process or not getattr(x, "is_fully_addressable", True):
-            return jax.device_put(x, sharding)
-        leaders = multihost_utils.broadcast_one_to_all(x)
-        return jax.make_array_from_callback(x.shape, sharding, leaders.__getitem__)
-
-    return jax.tree.map(place, weights, state_layout(mesh, weights))
-
-
-def born_sharded(build: Callable[[], Module], mesh: Mesh) -> Module:
-    """Builds a model so that no device ever holds more than its share of the weights.
-
-    Several processes cannot do that: an initialiser may compute on the host, and each would get
-    other values. There process 0's model is built on one device, and then sharded.
-
-    Args:
-      build: Returns a new model. It must be traceable by `jax.jit`.
-      mesh: From `make_mesh`.
-
-    Returns:
-      The model, laid out as `Trainer` keeps it on that mesh.
-
-    Example::
-
-        mesh = fe.make_mesh("fsdp=4")
-        encoder = fe.born_sharded(lambda: fe.Encoder(config, rngs=nnx.Rngs(0)), mesh)
-    """
-    if mesh.shape["data"] == mesh.size:
-        return build()  # Each device gets all of them, and compiling would only take time.
-    if mesh.is_multi_process:
-        return place_weights(build(), mesh)
-    traced = jax.jit(build)
-    return jax.jit(traced, out_shardings=state_layout(mesh, traced.eval_shape()))()

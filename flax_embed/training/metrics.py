@@ -34,10 +34,11 @@ def as_lines(records: Iterable[Record]) -> str:
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-def best_step(records: Iterable[Record], key: str) -> int | None:
-    """Returns the step of the first record in which `key` is a number and is highest."""
+def best_step(records: Iterable[Record], key: str, *, lowest: bool = False) -> int | None:
+    """Returns the step of the first record in which `key` is a number, and highest or `lowest`."""
     scored = [record for record in records if not math.isnan(record.get(key, math.nan))]
-    return int(max(scored, key=lambda record: record[key])["step"]) if scored else None
+    best = min if lowest else max
+    return int(best(scored, key=lambda record: record[key])["step"]) if scored else None
 
 
 class MetricsLog:
@@ -95,10 +96,12 @@ class MetricsLog:
         if self._events is not None:
             self._events.close()
 
-    def best_step(self, key: str, *, among: Container[float] | None = None) -> int | None:
+    def best_step(
+        self, key: str, *, among: Container[float] | None = None, lowest: bool = False
+    ) -> int | None:
         """Returns the last step with the best score, of all or `among` some.
 
         On a few held-out examples an early step often ties with a later one that is far better.
         """
         records = [record for record in self.records if among is None or record["step"] in among]
-        return best_step(reversed(records), key)
+        return best_step(reversed(records), key, lowest=lowest)

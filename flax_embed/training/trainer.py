@@ -1,5 +1,6 @@
 """The step compiled for a mesh, and a thin object that holds its state."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from flax_embed import monitors
+from flax_embed._base.errors import InputError
 from flax_embed._base.hardware import compiler_options
-from flax_embed._base.sharding import spec, state_layout
 from flax_embed.training import hosts
-from flax_embed.training.mesh import make_mesh, place_batch, place_weights, with_all_axes
+from flax_embed.training.placement import MeshLayout
 from flax_embed.training.step import Objective, Probe, StepFunctions, StepMetrics, TrainState
 
 
@@ -26,21 +27,27 @@ class Trainer:
     that holds only shapes allocates nothing, and can be asked for its `memory`.
 
     Args:
-      model: Any NNX module that keeps no random state. Its `nnx.Param`s are trained.
+      model: Any NNX module. Its random streams and batch statistics go on from step to step.
       optimizer: Any Optax transformation.
       objective: Maps the model, a batch and dropout's `nnx.Rngs` to a loss sum and the count that
         it is summed over. Their ratio is minimised. For an `Encoder`, `fe.task_loss`.
+      wrt: An NNX filter for the variables to train, such as `nnx.LoRAParam`.
+      has_aux: The objective returns a third value: a dictionary of means over its count, such as
+        an accuracy. Those of micro-batches are weighted by their counts.
       micro_batches: Splits each batch into this many parts and accumulates their gradients, to
         save memory. The update is that of the whole batch.
-      seed: The seed of dropout.
-      mesh: From `make_mesh`. By default every device holds all of the state.
+      seed: The seed of the objective's `rngs`.
+      mesh: From `make_mesh`. By default every device holds all of the state. A model that is
+        partitioned, as by `nnx.with_partitioning`, stays so on its own mesh. The batch is then
+        split over the axes that no weight names, and any called "data", "batch" or "fsdp".
       probe: Maps the model and a micro-batch to a dictionary of scalars, which join the monitors.
       platform: Whose form of the step to take, as in `Compute`; by default the mesh's.
       donate: Takes over the model's arrays, which spares the copy and leaves the model unusable.
 
     Attributes:
       state: The `params`, the other variables (`frozen`), the `optimizer`'s state and the `step`.
-      mesh: The mesh, with all three axes.
+      shapes: The state's shapes and shardings.
+      mesh: The mesh, with automatic axes.
 
     Example:
       >>> class Mean(nnx.Module):
@@ -48,7 +55,7 @@ class Trainer:
       ...         self.guess = nnx.Param(jnp.zeros(()))
       >>> def squared_error(model, batch, rngs):
       ...     return jnp.sum((model.guess[...] - batch) ** 2), jnp.float32(len(batch))
-      >>> mesh = make_mesh(devices=jax.devices()[:1])
+      >>> mesh = Mesh(jax.devices()[:1], ("data",))
       >>> trainer = Trainer(Mean(), optax.sgd(0.5), squared_error, mesh=mesh)
       >>> float(trainer.step(np.float32([1, 3])).loss_sum)  # 1² + 3²
       10.0
@@ -62,6 +69,8 @@ class Trainer:
         optimizer: optax.GradientTransformation,
         objective: Objective,
         *,
+        wrt: nnx.filterlib.Filter = nnx.Param,
+        has_aux: bool = False,
         micro_batches: int = 1,
         seed: int = 0,
         mesh: Mesh | None = None,
@@ -69,17 +78,29 @@ class Trainer:
         platform: str | None = None,
         donate: bool = False,
     ) -> None:
-        self.mesh = make_mesh() if mesh is None else with_all_axes(mesh)
+        trained = nnx.All(wrt, nnx.Not((nnx.RngState, nnx.BatchStat)))
+        self._graphdef, *weights = nnx.split(model, trained, ...)
+        if not weights[0]:
+            raise InputError(f"`wrt={wrt!r}` picks none of the model's variables.")
+        self._layout = MeshLayout.of(nnx.merge_state(*weights), mesh)
+        self.mesh = self._layout.mesh
         self.micro_batches = micro_batches
         device = self.mesh.devices.flat[0]
-        self._graphdef = nnx.graphdef(model)
-        platform = platform or device.platform
-        functions = StepFunctions(self._graphdef, objective, optimizer, probe, platform)
-        weights = nnx.state(model, nnx.Param, ...)
+        functions = StepFunctions(
+            self._graphdef,
+            objective,
+            optimizer,
+            probe,
+            platform or device.platform,
+            has_aux,
+            self._layout,
+        )
+        abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(weights))
         init = jax.jit(functions.init)  # So that it is traced only once.
-        shapes = init.eval_shape(*weights)
-        layout = state_layout(self.mesh, shapes)
-        replicated = NamedSharding(self.mesh, spec())
+        with self._on_mesh():
+            weights = weights if abstract else self._layout.place_weights(weights)
+            shapes = init.eval_shape(*weights)
+        layout, replicated = self._layout.shardings(shapes), self._layout.replicated
         self._init = jax.jit(init, donate_argnums=(0, 1), out_shardings=layout)
         self._key = np.asarray(jax.random.key_data(jax.random.key(seed)))  # The same on every host.
 
@@ -96,11 +117,16 @@ class Trainer:
         self._sample = jax.jit(monitors.sample_rows, out_shardings=replicated)
         self._observe = jax.jit(functions.observe, out_shardings=replicated)
         self._unobserved: monitors.Monitors | None = None
-        self._shapes: TrainState = jax.tree.map(lambda x, to: x.update(sharding=to), shapes, layout)
-        self.state = self._shapes
-        if not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(weights)):
+        self.shapes: TrainState = jax.tree.map(lambda x, to: x.update(sharding=to), shapes, layout)
+        self.state = self.shapes
+        if not abstract:
             begin = self._init if donate else jax.jit(init, out_shardings=layout)
-            self.state = begin(*place_weights(weights, self.mesh))
+            with self._on_mesh():
+                self.state = begin(*weights)
+
+    def _on_mesh(self) -> AbstractContextManager[Any]:
+        """Takes the place of a mesh that the caller has set, whose axes may be of another type."""
+        return nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(self.mesh)
 
     @property
     def model(self) -> Any:
@@ -112,7 +138,7 @@ class Trainer:
 
             logits = trainer.model.logits(batch.rows)
         """
-        return nnx.merge(self._graphdef, self.state.params, self.state.frozen)
+        return nnx.merge(self._graphdef, *self._layout.on_callers_mesh(self.state[:2]))
 
     def whole_model(self) -> Any:
         """Gathers the weights, to score, save or keep. All processes must call it together.
@@ -135,7 +161,8 @@ class Trainer:
             trainer.step(batch, rate=0)  # Compiles the step, and moves no weight.
             trainer.restart()
         """
-        self.state = self._init(self.state.params, self.state.frozen)
+        with self._on_mesh():
+            self.state = self._init(self.state.params, self.state.frozen)
 
     def release(self) -> TrainState:
         """Frees the state's memory. The trainer cannot step until `state` is set again.
@@ -151,8 +178,8 @@ class Trainer:
         for array in jax.tree.leaves(self.state):
             if isinstance(array, jax.Array):
                 array.delete()
-        self.state = self._shapes
-        return self._shapes
+        self.state = self.shapes
+        return self.shapes
 
     def step(self, batch: PyTree, rate: float = 1.0, *, monitor: bool = False) -> StepMetrics:
         """Starts one update, without waiting for it. One that is not finite is skipped.
@@ -165,8 +192,9 @@ class Trainer:
           monitor: Whether to compute the statistics of `fe.monitors` and of `probe`.
 
         Returns:
-          The `loss_sum`, the count that it is summed over (`targets`), the `gradient_norm` and the
-          `monitors`, which are all zero unless asked for. Reading one waits for the device.
+          The `loss_sum`, the count that it is summed over (`targets`), the `gradient_norm`, any
+          `aux`, and the `monitors`, which are zero unless asked for.
+          Reading one waits for the device.
 
         Raises:
           InputError: If the batch does not split evenly over the devices and micro-batches.
@@ -178,7 +206,10 @@ class Trainer:
                 metrics = trainer.step(next(batches), schedule(step))
             print(metrics.loss_sum / metrics.targets)
         """
-        placed = place_batch(batch, self.mesh, self.micro_batches)
+        with self._on_mesh():
+            return self._update(self._layout.place_batch(batch, self.micro_batches), rate, monitor)
+
+    def _update(self, placed: PyTree, rate: float, monitor: bool) -> StepMetrics:
         # Read inside the step, this sample would cost every step a copy of each embedding table.
         before = self._sample(self.state.params) if monitor else None
         self.state, metrics = self._step(self.state, placed, self._key, np.float32(rate))
@@ -204,14 +235,17 @@ class Trainer:
 
             print(trainer.trace(batch).lower().compile().as_text())
         """
-        layout = NamedSharding(self.mesh, spec(None, "batch"))
+        layout = self._layout.micro_batches
 
         def placed(x: Any) -> jax.ShapeDtypeStruct:
             size = len(x) * jax.process_count() // self.micro_batches
             shape = (self.micro_batches, size, *x.shape[1:])
             return jax.ShapeDtypeStruct(shape, jnp.result_type(x), sharding=layout)
 
-        return self._step.trace(self.state, jax.tree.map(placed, batch), self._key, np.float32(1))
+        with self._on_mesh():
+            return self._step.trace(
+                self.state, jax.tree.map(placed, batch), self._key, np.float32(1)
+            )
 
     def memory(self, batch: PyTree) -> dict[str, int]:
         """Measures the memory that a step needs, by compiling it.

@@ -11,10 +11,9 @@ from flax import nnx
 
 import flax_embed as fe
 from flax_embed._base.trees import named_leaves
-from flax_embed.encoder.attention.self_attention import attend
-from flax_embed.encoder.attention.softmax import AttentionSpec
+from flax_embed.attention.softmax import AttentionSpec
 from flax_embed.encoder.encoder import abstract_encoder
-from support import ON_CPU, batch_of, small_encoder
+from support import ON_CPU, attend, batch_of, small_encoder
 
 NARROW = fe.Compute("bfloat16", "gpu")
 BATCH = batch_of([[range(5, 25), range(30, 39)], [range(20, 52)]], 32)

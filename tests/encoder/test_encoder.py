@@ -1,17 +1,15 @@
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 
 import flax_embed as fe
+from flax_embed.attention import multi_head
 from flax_embed.encoder import surgery
-from flax_embed.encoder.attention import self_attention
 from flax_embed.encoder.encoder import abstract_encoder
 from flax_embed.encoder.heads import Readout
-from flax_embed.encoder.losses import cross_entropy, sample_classes
+from flax_embed.encoder.losses import sample_classes
 from support import batch_of, small_encoder
 
 pytestmark = pytest.mark.usefixtures("strict")
@@ -128,7 +126,7 @@ def test_sizes(arch, size, layers, width):
 def test_a_fresh_encoder_looks_at_its_neighbours(arch, monkeypatch):
     encoder = fe.Encoder(fe.EncoderConfig.preset(arch, vocab_size=500), rngs=nnx.Rngs(0))
     fe.start_at_neighbours(encoder)
-    offsets, attend = [], self_attention.attend
+    offsets, attend = [], multi_head.attend
 
     def spy(query, key, value, *rest, **options):
         scores = np.einsum("qhf,khf->hqk", query[0], key[0])
@@ -137,44 +135,9 @@ def test_a_fresh_encoder_looks_at_its_neighbours(arch, monkeypatch):
         )
         return attend(query, key, value, *rest, **options)
 
-    monkeypatch.setattr(self_attention, "attend", spy)
+    monkeypatch.setattr(multi_head, "attend", spy)
     encoder(batch_of([[np.random.default_rng(0).integers(5, 500, 128)]], 128).rows)
     assert offsets == [-1, 1, -2, 2]
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
-@pytest.mark.parametrize(("classes", "platform"), [(5, HERE), (200, HERE), (200, "gpu")])
-def test_cross_entropy_and_its_gradient_match_optax_and_ignore_negative_labels(
-    classes, platform, dtype, tolerance
-):
-    rng = np.random.default_rng(0)
-    inputs = [
-        rng.normal(size=shape).astype(np.float32) / 2 for shape in ((6, 16), (classes, 16), classes)
-    ]
-    labels = np.array([0, 4, 2, 2, 1, -100])
-
-    def reference(x, table, bias):
-        return optax.softmax_cross_entropy_with_integer_labels(
-            jnp.dot(x[:5], table.T, precision="highest") + bias[None], labels[:5]
-        ).sum()
-
-    compute = fe.Compute(dtype, platform)
-    ours = jax.value_and_grad(lambda *a: cross_entropy(*a, labels, dtype=compute).sum(), (0, 1, 2))
-    chex.assert_trees_all_close(
-        jax.jit(ours)(*inputs), jax.value_and_grad(reference, (0, 1, 2))(*inputs), atol=tolerance
-    )
-
-
-def test_the_loss_is_float32_and_survives_large_logits():
-    def loss(x, table, bias):
-        return cross_entropy(x, table, bias, jnp.array([1]), dtype="bfloat16").item()
-
-    assert loss(jnp.zeros((1, 8)), jnp.ones((1000, 8)), jnp.zeros(1000)) == pytest.approx(
-        np.log(1000), abs=1e-5
-    )
-    assert loss(
-        jnp.ones((1, 1)), jnp.array([[1024.0], [0]]), jnp.array([-30.0, 0])
-    ) == pytest.approx(994, abs=0.01)
 
 
 def test_a_sampled_softmax_keeps_every_label_and_an_unbiased_denominator():

@@ -255,7 +255,7 @@ def arrays_of(encoder):
 
 def add_adapter(encoder):
     attention = encoder.layers[0].attention
-    attention.out = nnx.LoRA(32, 2, 32, base_module=attention.out, rngs=nnx.Rngs(0))
+    attention.out = nnx.LoRALinear(32, 32, lora_rank=2, rngs=nnx.Rngs(0))
 
 
 @pytest.mark.parametrize(

@@ -35,3 +35,11 @@ def test_dropout_is_unbiased_and_independent_across_entries_and_keys(rate):
     assert (first == 0).mean() == pytest.approx(rate, abs=0.004)  # Four standard errors.
     for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1), np.roll(first, 256, 1)):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.01
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_narrow_table_s_gradient_counts_past_256(dtype):
+    def total(table):
+        return fe.ops.lookup(table, np.ones(4096, int)).astype("float32").sum()
+
+    assert jax.grad(total)(jnp.ones((2, 1), dtype)).tolist() == [[0], [4096]]

@@ -40,9 +40,12 @@ def test_without_muon_head_adam_takes_the_head(corpus, tmp_path):
     assert "negatives = 0" in (tmp_path / "run.toml").read_text()
 
 
-def test_rope_extrapolates_to_a_longer_length_unless_asked_to_interpolate(run, corpus, tmp_path):
+def test_rope_is_extended_by_yarn_unless_another_way_is_asked_for(run, corpus, tmp_path):
     longer = {"steps": 0, "new_tokens": 0, "max_length": 64}
-    fe.adapt(run, corpus, tmp_path / "new", **longer)
+    fe.adapt(run, corpus, tmp_path / "default", **longer)
+    assert fe.load(tmp_path / "default").config.yarn_length == 32
+
+    fe.adapt(run, corpus, tmp_path / "new", extend="extrapolate", **longer)
     text = "The cat purrs in the barn today."
     np.testing.assert_array_equal(fe.load(tmp_path / "new").logits(text), fe.load(run).logits(text))
 

@@ -10,7 +10,7 @@ import pytest
 
 import flax_embed as fe
 from flax_embed.training import hosts
-from flax_embed.training.mesh import place_batch
+from flax_embed.training.placement import MeshLayout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +79,7 @@ def test_every_mesh_holds_each_device_and_keeps_the_model_inside_a_slice_that_fi
 @each_cluster
 def test_the_processes_shares_make_up_the_batch_of_a_single_process(devices, monkeypatch):
     monkeypatch.setattr(jax, "devices", lambda: devices)
-    monkeypatch.setattr("flax_embed.training.mesh.NamedSharding", lambda *_: None)
+    monkeypatch.setattr("flax_embed.training.placement.NamedSharding", lambda *_: None)
     monkeypatch.setattr(jax, "make_array_from_process_local_data", lambda _, local: local)
     batch = np.arange(2 * len(devices))
     for mesh in every_mesh(devices):
@@ -88,7 +88,9 @@ def test_the_processes_shares_make_up_the_batch_of_a_single_process(devices, mon
         for process in set(owners):
             monkeypatch.setattr(jax, "process_index", lambda process=process: process)
             # JAX hands a process's sequences to its devices in the mesh's order.
-            whole[:, owners == process] = place_batch(batch[hosts.share(len(batch))], mesh, 2)
+            whole[:, owners == process] = MeshLayout(mesh).place_batch(
+                batch[hosts.share(len(batch))], 2
+            )
         np.testing.assert_array_equal(whole, [batch[0::2], batch[1::2]])
 
 

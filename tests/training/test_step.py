@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import flax_embed as fe
-from flax_embed.training.loop import LoopConfig, fit
+from flax_embed.training.loop import LoopConfig, run_loop
 from flax_embed.training.metrics import best_step, read_metrics
 from support import batch_of, small_encoder
 
@@ -122,12 +122,12 @@ def test_gradients_that_are_not_finite_are_skipped_and_then_stop_the_run(tmp_pat
     )
 
     def go():
-        fit(
+        run_loop(
             trainer,
             lambda step: scalar_batch([[np.nan if 1 <= step <= bad_steps else 1]], [[1]]),
             config,
             tmp_path,
-            evaluate=lambda _: {},
+            evaluate=dict,
         )
 
     if bad_steps == 3:
@@ -164,12 +164,12 @@ def test_the_best_step_outlives_later_ones_and_is_restored(tmp_path):
         save_every=1,
         best="score",
     )
-    outcome = fit(
+    outcome = run_loop(
         trainer,
         lambda _: scalar_batch([[1]], [[1]]),
         config,
         tmp_path,
-        evaluate=lambda m: {"score": -abs(m.weight[...].item() + 2)},
+        evaluate=lambda: {"score": -abs(trainer.model.weight[...].item() + 2)},
     )
     assert (outcome.kept_step, trainer.model.weight[...]) == (2, -2)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["2", "5", "6"]

@@ -16,7 +16,7 @@ from flax_embed.inference.model import Model
 from flax_embed.runner.recipe import Initialization
 from flax_embed.text.tokenizers.tokenizer import Tokenizer
 from flax_embed.text.word_vectors import read_word_vectors
-from flax_embed.training.mesh import born_sharded
+from flax_embed.training.placement import born_sharded
 
 logger = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from jaxtyping import Array
 
 from flax_embed._base.errors import InputError
 from flax_embed._base.options import LabelledTask
+from flax_embed.attention.fused import LENGTH_UNIT
 from flax_embed.data.batch import Batch
 from flax_embed.data.examples import Example, collate, pack_examples
 from flax_embed.data.randomness import random_bits, shuffled_indices
 from flax_embed.data.splits import random_tenth
 from flax_embed.encoder import surgery
-from flax_embed.encoder.attention.fused import LENGTH_UNIT
 from flax_embed.encoder.encoder import Encoder
 from flax_embed.encoder.losses import task_loss
 from flax_embed.inference.model import Model

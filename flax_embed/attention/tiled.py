@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Key
 
 from flax_embed._base.arrays import AnyArray, pad_to_multiple, with_gradient
-from flax_embed.encoder.attention import softmax
-from flax_embed.encoder.attention.softmax import AttentionSpec, CoordinatePair, Coordinates
+from flax_embed.attention import softmax
+from flax_embed.attention.softmax import AttentionSpec, CoordinatePair, Coordinates
 
 
 def tiled_attention(
@@ -55,6 +55,8 @@ def _live(
     live = overlap(queries.documents, keys.documents, 1) | padded[0][..., None] & padded[1][:, None]
     if spec.window is not None:
         live &= overlap(queries.indices, keys.indices, 0, spec.window)
+    if spec.causal:
+        live &= queries.indices.max(-1)[:, :, None] >= keys.indices.min(-1)[:, None]
     return live
 
 

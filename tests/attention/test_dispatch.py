@@ -10,14 +10,21 @@ import pytest
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 import flax_embed as fe
-from flax_embed.encoder.attention import self_attention, tiled
-from flax_embed.encoder.attention.self_attention import attend, take_targets
-from flax_embed.encoder.attention.softmax import AttentionSpec, Coordinates
-from support import ON_CPU, batch_of
+from flax_embed.attention import dispatch, tiled
+from flax_embed.attention.dispatch import take_targets
+from flax_embed.attention.softmax import AttentionSpec, Coordinates
+from support import ON_CPU, attend, batch_of, one_device_mesh
 
 HEADS = 2
 CPU, GPU = fe.Compute(platform="cpu"), fe.Compute(platform="gpu")
 TILES = pytest.param(CPU, marks=ON_CPU)
+
+
+@pytest.fixture
+def unsplit():
+    """Tiles are only for sequences that the compiler need not split."""
+    with jax.set_mesh(one_device_mesh()):
+        yield
 
 
 def inputs(documents, length, features=8):
@@ -37,6 +44,8 @@ def dense(query, key, value, rows, spec):
         apart = abs(rows.positions[:, None, :, None] - rows.positions[:, None, None])
         scores -= np.array([2**-4, 2**-8])[None, :, None, None] * apart
     same = rows.documents[:, None, :, None] == rows.documents[:, None, None]
+    if spec.causal:
+        same = same & np.tri(key.shape[1], dtype=bool)[None, None]
     scores = jnp.where(same & (distance <= (spec.window or np.inf)), scores, -jnp.inf)
     return jnp.einsum("rhqk,rkhf->rqhf", jax.nn.softmax(scores), value, precision="highest")
 
@@ -48,10 +57,13 @@ def with_gradients(function, arrays):
 
 
 @pytest.mark.parametrize("some_targets", [False, True])
-@pytest.mark.parametrize("options", [{}, {"window": 40}, {"alibi": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 40}, {"alibi": True}, {"causal": True}], ids=str
+)
 @pytest.mark.parametrize("compute", [TILES, GPU], ids=["tiles", "bands"])
+@pytest.mark.usefixtures("unsplit")
 def test_long_sequences(compute, options, some_targets, monkeypatch):
-    monkeypatch.setattr(self_attention, "_LONGEST_SCORED_AT_ONCE", 256)
+    monkeypatch.setattr(dispatch, "_LONGEST_SCORED_AT_ONCE", 256)
     spec = AttentionSpec(compute, **options)
     rows, arrays = inputs([[3, 400, 1, 200], [701], []], 701)
     targets = np.random.default_rng(1).integers(0, 701, (3, 300)) if some_targets else None
@@ -67,8 +79,9 @@ def test_long_sequences(compute, options, some_targets, monkeypatch):
 
 
 @pytest.mark.parametrize("compute", [TILES, GPU], ids=["tiles", "bands"])
+@pytest.mark.usefixtures("unsplit")
 def test_dropout_on_long_sequences_has_the_same_mask_in_both_passes(compute, monkeypatch):
-    monkeypatch.setattr(self_attention, "_LONGEST_SCORED_AT_ONCE", 256)
+    monkeypatch.setattr(dispatch, "_LONGEST_SCORED_AT_ONCE", 256)
     rows, (query, key, value) = inputs([[300]], 300)
     options = {"spec": AttentionSpec(compute, dropout=0.5), "dropout_key": jax.random.key(0)}
 
@@ -104,6 +117,7 @@ def test_work_follows_documents_and_windows(documents, window, tiles):
     "spec", [AttentionSpec(CPU), AttentionSpec(GPU), AttentionSpec(GPU, window=64)], ids=range(3)
 )
 @ON_CPU
+@pytest.mark.usefixtures("unsplit")
 def test_memory_is_linear_in_the_length(spec):
     def temporary_bytes(length):
         rows, arrays = inputs([[length]], length)
@@ -113,16 +127,19 @@ def test_memory_is_linear_in_the_length(spec):
     assert temporary_bytes(16384) < 4.01 * temporary_bytes(4096)
 
 
-@pytest.mark.parametrize(("window", "length"), [(None, 256), (40, 240)])
+@pytest.mark.parametrize(
+    ("window", "length", "causal"),
+    [(None, 256, False), (40, 240, False), (None, 240, True), (40, 256, True)],
+)
 @ON_CPU
-def test_splash_in_interpret_mode(window, length):
+def test_splash_in_interpret_mode(window, length, causal):
     rows, arrays = inputs([[100, 130], [length]], length, 64)
-    spec = AttentionSpec(fe.Compute(platform="cpu", attention="splash"), window)
+    spec = AttentionSpec(fe.Compute(platform="cpu", attention="splash"), window, causal=causal)
 
     def fused(*x):
         return attend(*x, rows, None, spec=spec)
 
-    with jax.set_mesh(Mesh(jax.devices()[:1], ("one",), (AxisType.Auto,))):
+    with jax.set_mesh(one_device_mesh()):
         assert "pallas_call" in str(jax.make_jaxpr(fused)(*arrays))
         got = with_gradients(fused, arrays)
     expected = with_gradients(lambda *x: dense(*x, rows, spec), arrays)
@@ -152,6 +169,8 @@ CUDNN_CASES = pytest.mark.parametrize(
         ({"window": 40}, 700, False),
         ({"window": 40}, 131, True),
         ({"alibi": True}, 128, False),
+        ({"causal": True}, 131, False),
+        ({"causal": True, "window": 40}, 700, False),
     ],
     ids=str,
 )

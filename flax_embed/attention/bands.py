@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from flax_embed.encoder.attention.softmax import NO_DOCUMENT, CoordinatePair, Coordinates, padded
+from flax_embed.attention.softmax import NO_DOCUMENT, CoordinatePair, Coordinates, padded
 
 Attend = Callable[[Array, Array, Array, CoordinatePair, PRNGKeyArray | None], Array]
 """From queries, keys, values, their coordinates and a key for dropout to the mixed values."""

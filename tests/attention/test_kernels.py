@@ -7,9 +7,9 @@ import pytest
 from flax import nnx
 
 import flax_embed as fe
-from flax_embed.encoder.attention import fused, kernels
-from flax_embed.encoder.attention.kernels import choose_compute
-from flax_embed.encoder.attention.softmax import AttentionSpec
+from flax_embed.attention import fused, kernels
+from flax_embed.attention.softmax import AttentionSpec
+from flax_embed.encoder.self_attention import choose_compute
 from support import ON_CPU
 
 

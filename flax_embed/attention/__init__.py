@@ -1,0 +1,1 @@
+"""Multi-head attention: the module, its cache, and the kernels under it."""

@@ -1,1 +1,0 @@
-"""Self-attention over packed sequences, and its kernels."""

@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -84,3 +85,15 @@ def vectors(args: argparse.Namespace) -> None:
             file.writelines(f"word{i} {lines[i % 1000]}\n" for i in range(400_000))
         sides = {OURS: partial(_read, path, ours=True), "gensim": partial(_read, path, ours=False)}
         compare("Reading 400,000 × 300 text vectors", sides, args.rounds, warm_up=False)
+
+
+def repeated(function: Callable[..., object], times: int, *inputs: object) -> Work:
+    """Returns work that calls a compiled `function` so many times, and waits for the device."""
+    compiled, placed = jax.jit(function), jax.device_put(inputs)
+
+    def work() -> None:
+        for _ in range(times):
+            result = compiled(*placed)
+        jax.block_until_ready(result)
+
+    return work

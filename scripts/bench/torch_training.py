@@ -1,4 +1,4 @@
-"""The peer's masked-LM step, with its best settings."""
+"""The peer's masked-LM step, and its best settings for any work."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 
+from flax_embed._base.allocator import keep_freed_memory
 from flax_embed.data.batch import Batch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -28,7 +29,7 @@ def trainer(config: Any, *, bfloat16: bool) -> tuple[Any, Callable[[dict[str, An
     config.sparse_prediction = True
     model = transformers.AutoModelForMaskedLM.from_config(config, attn_implementation="sdpa")
     model = model.to(DEVICE).train()
-    forward = torch.compile(model) if DEVICE == "cuda" else model
+    forward = compiled(model)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), fused=True)
 
     def step(batch: dict[str, Any], rate: float) -> Any:
@@ -42,3 +43,22 @@ def trainer(config: Any, *, bfloat16: bool) -> tuple[Any, Callable[[dict[str, An
         return loss
 
     return model, step
+
+
+def repeated(step: Callable[[], object], times: int, dtype: str) -> Callable[[], None]:
+    """Returns work that calls `step` so many times in a precision, and waits for the device."""
+    keep_freed_memory()
+
+    def work() -> None:
+        for _ in range(times):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype == "bfloat16"):
+                step()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+
+    return work
+
+
+def compiled(function: Any) -> Any:
+    """The peer gets `torch.compile` on a GPU."""
+    return torch.compile(function) if DEVICE == "cuda" else function

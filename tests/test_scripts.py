@@ -32,6 +32,21 @@ def test_own_model_learns_to_name_the_neighbour(run_script, script):
     assert float(run_script(script).split()[-1]) < 0.1
 
 
+def test_the_decoder_learns_to_generate_a_reversal(run_script, tmp_path):
+    assert int(run_script("decoder.py", tmp_path).split()[-1].rstrip("%")) > 80
+
+
+@pytest.mark.devices
+def test_the_linen_model_learns_with_its_table_split(run_script):
+    out = run_script("linen_mesh.py")
+    assert "(32, 64) of the table's (64, 64)" in out
+    assert float(out.split()[-1]) < 0.1
+
+
+def test_the_recommender_learns_its_users_tastes(run_script):
+    assert float(run_script("recommender.py", "--items", 1000).split()[-1]) > 0.9
+
+
 @pytest.mark.parametrize("script", ["train_mlm.py", "../tests/fixtures/train_mlm-7775646.txt"])
 def test_train_mlm_beats_the_unigram_loss(run_script, script, corpus, tmp_path, monkeypatch):
     """A released copy of the script stands for the programs that users made from it."""
@@ -52,7 +67,10 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(corpus):
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("library", "pretrained", "diagnosing", "scaling")),
+        *(
+            f"docs/{name}.md"
+            for name in ("library", "own-models", "pretrained", "diagnosing", "scaling")
+        ),
     ],
 )
 def test_examples_in_the_docs(page, tmp_path, monkeypatch):

@@ -27,12 +27,14 @@ from filelock import FileLock
 
 import flax_embed as fe
 from flax_embed._base.allocator import keep_freed_memory
+from flax_embed._base.downloads import limit_timeouts
 from flax_embed.encoder.config import SIZES
 from support import QUICK, SHRUNK, on_one_device, save_pruned_bert, story, tiny_tokenizer
 
 # Imports and JAX's caches hold millions of objects, which every full collection would visit.
 gc.set_threshold(100_000)
 keep_freed_memory()
+limit_timeouts()  # Fixtures and transformers download without going through our loader.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile(
     "quick", max_examples=30, deadline=None, derandomize=True, database=None

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _LONGEST_WAIT = 30  # Seconds for the Hub's first answer.
+_LONGEST_TIMEOUT = 24 * 60 * 60
 
 
 class Source:
@@ -101,9 +102,22 @@ def open_source(source: PathLike, revision: str | None = None) -> Source:
     return _open_repository(source, revision)
 
 
+def limit_timeouts() -> None:
+    """Lowers to a day any of Hugging Face's timeouts that was set to mean "for ever".
+
+    Past 2³¹ milliseconds its HTTP client overflows, and cannot connect at all. No argument helps:
+    `hf_hub_download` prefers these settings to its own.
+    """
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT)
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _LONGEST_TIMEOUT)
+
+
 def _open_repository(name: str, revision: str | None) -> Source:
     from huggingface_hub import constants, errors
 
+    limit_timeouts()
     wait = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
     try:
         listing = huggingface_hub.model_info(name, revision=revision, timeout=wait)

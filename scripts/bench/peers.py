@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flax_embed._base.downloads import limit_timeouts
 from flax_embed._base.files import read_lines
 from flax_embed.text.columns import Columns
 from flax_embed.text.entities import Scheme, entity_f1
@@ -135,4 +136,5 @@ if __name__ == "__main__":
     jobs: dict[str, Callable[..., None]] = {
         job.__name__: job for job in (encode, onnx, fill, finetune)
     }
+    limit_timeouts()
     jobs[sys.argv[1]](*sys.argv[2:])

@@ -140,6 +140,13 @@ def test_a_hub_that_never_answers_leaves_the_cache(hub, monkeypatch):
         fe.load(NAME, revision="v1")
 
 
+@pytest.mark.parametrize("seconds", [2**31 // 1000 + 1, 10**12])
+def test_a_timeout_that_means_for_ever_does_not_stop_a_download(hub, monkeypatch, seconds):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", seconds)
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", seconds)
+    assert fe.load(NAME).config.num_layers == 1
+
+
 def test_a_gated_model_says_how_to_get_access(hub):
     hub.fault = "gated"
     with pytest.raises(fe.InputError, match=r"is gated.*hf auth login"):

@@ -102,13 +102,16 @@ def _held_out(record: Record) -> float:
     return record["valid_sample_loss"]
 
 
-def watching(progress: Progress | None) -> Progress:
-    """Adds warnings about the run's health to a `progress` callback."""
+def watching(progress: Progress | None, *, fixes: bool = True) -> Progress:
+    """Adds warnings about the run's health to a `progress` callback.
+
+    Their `fixes` name the training commands' flags, which a caller's own `Trainer` does not have.
+    """
     watch = Watch()
 
     def tell(record: dict[str, float], steps: int) -> None:
         for finding in watch.see(record):
-            logger.warning("%s %s", finding.message, finding.fix)
+            logger.warning("%s", f"{finding.message} {finding.fix}" if fixes else finding.message)
         if progress is not None:
             progress(record, steps)
 

@@ -108,9 +108,8 @@ def fit(
         _restore(trainer, checkpoints)
         hosts.on_leader(lambda: write_json(folder / _MARKER, {"format": _FORMAT}))
         batch_at = batches if callable(batches) else _in_turn(batches, int(trainer.state.step))
-        result = run_loop(
-            trainer, batch_at, loop, folder, evaluate=scores, progress=watching(progress)
-        )
+        progress = watching(progress, fixes=False)
+        result = run_loop(trainer, batch_at, loop, folder, evaluate=scores, progress=progress)
         checkpoints.prune(keep={result.kept_step})
     return result
 

@@ -147,3 +147,13 @@ def test_an_encoder_s_run_logs_its_monitors_and_its_speed(tmp_path):
     trainer = fe.Trainer(small_encoder(num_layers=1), optax.sgd(0.1), fe.task_loss)
     (record,) = fe.fit(trainer, [batch_of([[[5, 6, 7]]], 4)] * 3, tmp_path, steps=3).records
     assert min(record["tokens_per_second"], record["embed/embedding/update_ratio"]) > 0
+
+
+def test_a_warning_names_no_flag_of_the_commands(tmp_path, caplog):
+    def poisoned(model, batch, rngs):
+        return jnp.sqrt(model.weight[0] + batch.mean()), jnp.float32(1)  # Steep without end at 0.
+
+    trainer = fe.Trainer(Stateful(), optax.sgd(0.1), poisoned)
+    fe.fit(trainer, batch_at, tmp_path / "run", steps=2, log_every=1)
+    assert "a step was skipped because its gradient was not finite" in caplog.text
+    assert "`--" not in caplog.text

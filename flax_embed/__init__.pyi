@@ -28,8 +28,8 @@ from .encoder.encoder import Encoder as Encoder
 from .encoder.initialisation import start_at_neighbours as start_at_neighbours
 from .encoder.initialisation import start_at_unigram as start_at_unigram
 from .encoder.losses import task_loss as task_loss
+from .inference.loading import load as load
 from .inference.model import Model as Model
-from .inference.model import load as load
 from .inference.scoring import score_tokens as score_tokens
 from .jobs.adapt import adapt as adapt
 from .jobs.doctor import doctor as doctor
@@ -37,6 +37,7 @@ from .jobs.evaluate import evaluate as evaluate
 from .jobs.finetune import finetune as finetune
 from .jobs.inspect import inspect as inspect
 from .jobs.learn_tokenizer import learn_tokenizer as learn_tokenizer
+from .jobs.predict import predict as predict
 from .jobs.train import dry_run as dry_run
 from .jobs.train import prepare as prepare
 from .jobs.train import train as train

@@ -30,7 +30,8 @@ ROWS = {  # Imported late, so that each side's process loads only what it needs.
     "corpus": "commands.corpus",
     "encode": "commands.encode",
     "fill": "commands.fill",
-    "finetune": "commands.finetune",
+    "finetune": "finetuning.main",
+    "rare": "finetuning.rare",
 }
 
 
@@ -53,12 +54,15 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=120, help="ours in loss; the peer has 5×")
     parser.add_argument("--plot", type=Path, default=Path("time-to-loss.svg"))
     parser.add_argument("--precision", choices=["float32", "bfloat16"], help="for encode")
-    parser.add_argument("--labelled", type=Path, nargs=2, metavar=("TRAIN", "VALID"))
-    parser.add_argument("--peer-rates", type=float, nargs="+", help="to sweep")
+    parser.add_argument("--labelled", type=Path, nargs=2, metavar=("TRAIN", "TEST"))
+    parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2", help="to fine-tune")
+    parser.add_argument("--seeds", type=int, default=3, help="ours, in finetune")
+    parser.add_argument("--peer-rates", type=float, nargs="*", help="to sweep")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if args.rows == ["all"]:
-        args.rows = [row for row in ROWS if row != "finetune" or args.labelled]
+        args.rows = [row for row in ROWS if row not in ("finetune", "rare")]
+        args.rows += ["finetune"] if args.labelled else []
     if unknown := set(args.rows).difference(ROWS):
         parser.error(f"no such row: {', '.join(unknown)}")
 

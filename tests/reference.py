@@ -14,6 +14,7 @@ PAIR = ("The owl hoots.", "The cow moos in the field.")
 AUTO = {
     "masked_lm": transformers.AutoModelForMaskedLM,
     "classification": transformers.AutoModelForSequenceClassification,
+    "multi_label": transformers.AutoModelForSequenceClassification,
     "regression": transformers.AutoModelForSequenceClassification,
     "tagging": transformers.AutoModelForTokenClassification,
     "none": transformers.AutoModel,

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any, get_args
 
+IN_RESULT = {"in_result": True}
+"""A log record's `extra`, for a warning that the command line shows with the result instead."""
+
 
 class InputError(ValueError):
     """A bad argument, file or folder. The command line prints it and exits with status 2."""

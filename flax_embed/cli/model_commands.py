@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from flax_embed._base.options import Pooling, Precision
-from flax_embed.cli import flags, terminal
+from flax_embed.cli import flags, summaries, terminal
 from flax_embed.cli.flags import Result, command, flag
 from flax_embed.cli.terminal import say
 
@@ -21,15 +21,18 @@ _READING = flags.TEXT_COLUMN, flags.PAIR_COLUMN, flags.ENCODING
 
 def _load(source: str, keywords: dict[str, Any]) -> "Model":
     """Loads a model, and takes the keywords that are `load`'s."""
-    from flax_embed.inference.model import load
+    from flax_embed.inference.loading import load
 
     names = keywords.keys() & {"precision", "max_length", "extend", "revision"}
     return load(source, **{name: keywords.pop(name) for name in names})
 
 
 def _show_scores(result: Result) -> None:
-    names = [name for name in result if name not in ("bands", "texts_cut", "columns")]
-    bands = {"all": result} | {f"frequency rank {k}": v for k, v in result.get("bands", {}).items()}
+    if "baseline" in result:
+        summaries.labelled_scores(result)
+        return
+    names = [name for name in result if name not in ("bands", "texts_cut")]
+    bands = {"all": result} | {f"frequency rank {k}": v for k, v in result["bands"].items()}
     terminal.print_table(["", *names], ([k, *map(v.get, names)] for k, v in bands.items()))
 
 
@@ -46,7 +49,7 @@ def evaluate(
     file: Annotated[Path, Argument(help="Text; for a fine-tuned model, labelled data.")],
     **keywords: Any,
 ) -> Result:
-    """Score a model: loss and accuracy, overall and by token frequency."""
+    """Score a masked LM by token frequency, or a fine-tuned model beside its baselines."""
     from flax_embed.jobs.evaluate import evaluate
 
     return evaluate(_load(model, keywords), file, **keywords)
@@ -104,19 +107,36 @@ def encode(
 
 
 def _show_predictions(result: Result) -> None:
-    for prediction in result["predictions"]:
-        if (entities := prediction.get("entities")) is None:
-            say(prediction.get("label", prediction.get("value")))
-        else:
-            say("; ".join(f"{e['label']} {e['start']}-{e['end']} {e['text']}" for e in entities))
+    if "out" in result:
+        say(f"Wrote {result['predictions']:,} predictions to {result['out']}.")
+    else:
+        say(*map(_prediction_line, result["predictions"]))
 
 
-@command(_show_predictions, *_LOADING, flag(*_PRECISION, "float32"), *_READING)
+def _prediction_line(prediction: Result) -> object:
+    if (entities := prediction.get("entities")) is not None:
+        return "; ".join(f"{e['label']} {e['start']}-{e['end']} {e['text']}" for e in entities)
+    if (top := prediction.get("top")) is not None:
+        return "; ".join(f"{ranked['label']} {ranked['probability']:.3f}" for ranked in top)
+    if "labels" in prediction:
+        return "|".join(prediction["labels"])
+    return prediction.get("label", prediction.get("value"))
+
+
+@command(
+    _show_predictions,
+    flag("out", Path, "A .csv, .jsonl or .parquet file to write, with the input's columns."),
+    flag("top", int, "Give this many of the likeliest labels.", min=1),
+    *_LOADING,
+    flag(*_PRECISION, "float32"),
+    *_READING,
+)
 def predict(model: flags.Source, file: TextFile, **keywords: Any) -> Result:
-    """Print a fine-tuned model's label, number or entities for each text, one line each."""
-    from flax_embed.jobs.predict import predict_file
+    """Give a fine-tuned model's labels, number or entities for each text."""
+    from flax_embed.jobs.predict import predict
 
-    return {"predictions": predict_file(_load(model, keywords), file, **keywords)}
+    with terminal.progress_bar() as progress:
+        return predict(_load(model, keywords), file, progress=progress, **keywords)
 
 
 def _show_saved(result: Result) -> None:

@@ -8,6 +8,7 @@ from flax_embed.cli.flags import Result
 from flax_embed.cli.terminal import say
 
 _TOKENS_SHOWN = 15
+_LABELS_SHOWN = 10
 
 
 def trained(result: Result) -> None:
@@ -83,14 +84,28 @@ def adapted(result: Result) -> None:
     say("", verdict, f"It is in {result['out']}.")
 
 
+def labelled_scores(result: Result) -> None:
+    """Shows the weakest labels, the scores beside the baselines', and what they come to."""
+    from flax_embed.diagnostics import scorecard
+
+    if classes := scorecard.class_table(result):
+        terminal.print_table(classes[0], classes[1 : _LABELS_SHOWN + 1])
+        if (count := len(classes) - 1) > _LABELS_SHOWN:
+            say(f"These are the {_LABELS_SHOWN} weakest of {count:,}; --json lists them all.")
+        say("")
+    header, *rows = scorecard.score_table(result)
+    terminal.print_table(header, rows)
+    say("", *scorecard.notes(result))
+
+
 def finetuned(result: Result) -> None:
     """Shows the held-out scores."""
-    names = ("f1", "accuracy", "macro_f1", "spearman")
-    scores = ", ".join(f"{name} {result[name]:.3f}" for name in names if name in result)
-    if "rmse" in result:
-        scores += f", RMSE {result['rmse']:.4g} (guessing the mean: {result['rmse_of_mean']:.4g})"
+    step = f"step {result['best_step']:,} of {result['steps']:,}"
+    say("", f"On {result['examples']['held_out']:,} held-out examples, at {step}:", "")
+    labelled_scores(result)
     inputs = "pairs.csv" if "pair" in result["columns"] else "texts.txt"
     say(
-        f"Held-out {scores}, at step {result['best_step']:,} of {result['steps']:,}. Next:",
-        f"  flax-embed predict {shlex.quote(result['out'])} {inputs}",
+        "",
+        f"The model is in {result['out']}. Next:",
+        f"  flax-embed predict {shlex.quote(result['out'])} {inputs} --out predictions.csv",
     )

@@ -23,8 +23,9 @@ def inert(text: object) -> str:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # The stream is looked up now, because a progress bar swaps it.
-        print(inert(record.getMessage()), file=sys.stderr)
+        if not hasattr(record, "in_result"):
+            # The stream is looked up now, because a progress bar swaps it.
+            print(inert(record.getMessage()), file=sys.stderr)
 
 
 def start(*, computes: bool = True) -> None:

@@ -93,7 +93,8 @@ class Batch(NamedTuple):
       rows: The sequences.
       targets: The indices in each sequence at which the model predicts: the masked positions, a
         text's [CLS], or the first subword of each tagged word.
-      labels: The right token id, class or number at each of `targets`.
+      labels: The right token id, class or number at each of `targets`. A multi-label head takes a
+        further axis, with 1 for each label that applies.
       weights: 1 for a real prediction, and 0 for padding that only keeps the shape fixed.
 
     Example:

@@ -115,9 +115,13 @@ def collate(groups: Sequence[Sequence[Example]], length: int, slots: int, *, pad
     """Makes a sequence of each group of examples, whose outputs follow each other from slot 0."""
     rows = Rows(*np.zeros((4, len(groups), length), np.int32))
     rows.ids[:] = pad_id
-    continuous = any(example.labels.dtype.kind == "f" for group in groups for example in group[:1])
+    firsts = [example.labels for group in groups for example in group[:1]]
+    continuous = any(labels.dtype.kind == "f" for labels in firsts)
+    each = (
+        firsts[0].shape[1:] if firsts else ()
+    )  # Several labels at once are a vector of 0s and 1s.
     targets = np.zeros((len(groups), slots), np.int32)
-    labels = np.zeros(targets.shape, np.float32 if continuous else np.int32)
+    labels = np.zeros((*targets.shape, *each), np.float32 if continuous else np.int32)
     weights = np.zeros(targets.shape, np.float32)
     for index, group in enumerate(groups):
         start = slot = 0

@@ -92,13 +92,28 @@ class Subject:
         return np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(len(positions), -1)
 
     def write_report(
-        self, path: Path, findings: list[Finding], counts: np.ndarray | None, map_points: int = 2000
+        self,
+        path: Path,
+        findings: list[Finding],
+        counts: np.ndarray | None,
+        map_points: int = 2000,
+        **task: Any,
     ) -> None:
-        """Writes the page. `counts` come from a corpus; `map_points` bounds t-SNE's time."""
+        """Writes the page, which begins with a run's `training` and `details`, if they are given.
+
+        `counts` come from a corpus, and `map_points` bounds t-SNE's time.
+        """
         from flax_embed.diagnostics.report import page  # Plotting takes a second to import.
 
-        charts = page.draw_charts(self.table, self._positions(), counts, self.records)
+        charts = page.draw_charts(self.table, self._positions(), counts)
         points = page.map_tokens(self.table, counts, findings, map_points)
         page.write_page(
-            path, title=self.title, findings=findings, charts=charts, points=points, name=self.name
+            path,
+            title=self.title,
+            findings=findings,
+            charts=charts,
+            points=points,
+            name=self.name,
+            curves=page.draw_curves(self.records),
+            **task,
         )

@@ -35,7 +35,7 @@ class EncoderConfig:
     Example:
       >>> config = EncoderConfig.preset("bert", vocab_size=100, pre_norm=True, task="regression")
       >>> config.outputs
-      Outputs(per_token=False, over_vocabulary=False, continuous=True)
+      Outputs(per_token=False, over_vocabulary=False, continuous=True, independent=False)
     """
 
     family: Family = "bert"

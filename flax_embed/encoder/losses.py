@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
@@ -48,6 +49,8 @@ def task_loss(
 ) -> tuple[Array, Array]:
     """Computes the loss of the model's own head: squared error for regression, else cross-entropy.
 
+    A multi-label head's is the binary cross-entropy, summed over its labels.
+
     Args:
       model: An encoder with a head.
       batch: Packed sequences, with the positions to predict, their labels and their weights.
@@ -74,9 +77,13 @@ def _losses(model: Encoder, batch: Batch, rngs: nnx.Rngs | None, *, negatives: i
     def own_losses(weights: tuple[Array, Array], x: Array, labels: Array) -> Array:
         return token_losses(x, *weights, labels, model.compute)
 
-    if model.config.outputs is not None and model.config.outputs.continuous:
-        outputs = model.logits(batch.rows, batch.targets, rngs=rngs)
-        return jnp.square(outputs[..., 0] - batch.labels)
+    outputs = model.config.outputs
+    if outputs is not None and outputs.continuous:
+        values = model.logits(batch.rows, batch.targets, rngs=rngs)
+        return jnp.square(values[..., 0] - batch.labels)
+    if outputs is not None and outputs.independent:
+        logits = model.logits(batch.rows, batch.targets, rngs=rngs)
+        return optax.sigmoid_binary_cross_entropy(logits, batch.labels).sum(-1)
     readout = model.readout(batch.rows, batch.targets, rngs=rngs)
     labels = batch.labels
     if negatives and rngs is not None:

@@ -18,9 +18,11 @@ FORMAT = 1
 FILE = "config.json"
 
 _CONTINUOUS = "regression"  # transformers' `problem_type` for outputs that are read as they are.
+_INDEPENDENT = "multi_label_classification"
 _CLASS_SUFFIXES: dict[HeadName, str] = {
     "masked_lm": "ForMaskedLM",
     "classification": "ForSequenceClassification",
+    "multi_label": "ForSequenceClassification",
     "regression": "ForSequenceClassification",
     "tagging": "ForTokenClassification",
     "none": "Model",
@@ -93,6 +95,8 @@ def _task_fields(settings: dict[str, Any]) -> dict[str, Any]:
     labels = tuple(str(names[str(index)]) for index in range(count))
     if name.endswith("ForTokenClassification"):
         return {"task": "tagging", "labels": labels}
+    if settings.get("problem_type") == _INDEPENDENT:
+        return {"task": "multi_label", "labels": labels}
     regression = len(labels) == 1 or settings.get("problem_type") == _CONTINUOUS
     return {"task": "regression" if regression else "classification", "labels": labels}
 
@@ -159,6 +163,8 @@ def _family_json(config: EncoderConfig) -> dict[str, Any]:
         # Each library would otherwise take a sigmoid of the value.
         settings["problem_type"] = _CONTINUOUS
         settings["sentence_transformers"] = {"activation_fn": IDENTITY}
+    if config.outputs is not None and config.outputs.independent:
+        settings["problem_type"] = _INDEPENDENT
     if config.family == "modernbert":  # transformers' defaults all differ from ours.
         if config.rope_scaling["rope_type"] != "default":
             settings["rope_scaling"] = config.rope_scaling

@@ -37,6 +37,7 @@ def _heads(
     return {
         "masked_lm": head(*masked_lm),
         "classification": pooled,
+        "multi_label": pooled,
         "regression": pooled,
         "tagging": head(dense, norm, "classifier"),
         "none": {},

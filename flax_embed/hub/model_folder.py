@@ -12,13 +12,15 @@ from flax_embed._base import storage
 from flax_embed._base.downloads import Source, open_source
 from flax_embed._base.errors import InputError, check_positive
 from flax_embed._base.files import read_json
+from flax_embed._base.hashing import checksum
 from flax_embed.encoder import surgery
 from flax_embed.encoder.config import EncoderConfig
 from flax_embed.encoder.encoder import Encoder
-from flax_embed.hub import config_file, weights
+from flax_embed.hub import config_file, model_card, weights
 from flax_embed.hub.carried import Carried
 from flax_embed.hub.families import FAMILIES
 from flax_embed.hub.inputs import InputRules
+from flax_embed.hub.provenance import BASELINE_FILE, Provenance
 from flax_embed.hub.sentence import CrossEncoderRules, SentenceRules, read_rules
 from flax_embed.text.folder_settings import Settings, kept, uses
 from flax_embed.text.tokenizers.tokenizer import Tokenizer
@@ -38,6 +40,7 @@ class Stored(NamedTuple):
     inputs: InputRules
     cross_encoder: CrossEncoderRules | None
     carried: Carried
+    provenance: Provenance
 
 
 def read_folder(source: storage.PathLike, revision: str | None = None) -> Stored:
@@ -73,7 +76,7 @@ def read_unchecked(
     files = open_source(source, revision)
     try:
         settings = _read_config(files)
-        return _read_model(files, settings), settings
+        return _read_model(files, settings, source), settings
     except InputError as error:
         raise InputError(f"Cannot load {source}. {error}") from None
 
@@ -89,7 +92,7 @@ def _read_config(source: Source) -> Settings:
     raise source.lacks("It has no config.json.")
 
 
-def _read_model(source: Source, settings: Settings) -> Stored:
+def _read_model(source: Source, settings: Settings, name: storage.PathLike) -> Stored:
     """The weights come last, so that nothing large is downloaded for a model that is refused."""
     config = config_file.from_json(settings)
     kind = settings["model_type"]
@@ -112,7 +115,8 @@ def _read_model(source: Source, settings: Settings) -> Stored:
     )
     head = encoder.config.task, config.labels
     carried = Carried(config.family, kept(settings, kind), head, uses(settings, kind), others)
-    return Stored(encoder, tokenizer, sentence, pooler, inputs, cross_encoder, carried)
+    provenance = Provenance.read(name, source, settings.get("flax_embed") or {})
+    return Stored(encoder, tokenizer, sentence, pooler, inputs, cross_encoder, carried, provenance)
 
 
 def write_folder(folder: Path, stored: Stored, *, own_run: bool = False) -> None:
@@ -139,7 +143,36 @@ def write_folder(folder: Path, stored: Stored, *, own_run: bool = False) -> None
             stored.sentence.write(draft, config.features)
         elif stored.cross_encoder is not None:
             stored.cross_encoder.write(draft)
+        if baseline := stored.provenance.baseline:
+            (draft / BASELINE_FILE).write_bytes(baseline)
+        if model_card.may_write(folder):
+            model_card.write(draft, _card(stored, storage.file_checksum(draft / weights.FILE)))
         storage.write_json(draft / config_file.FILE, settings)  # Last, since it commits the draft.
+    if not baseline:
+        (folder / BASELINE_FILE).unlink(missing_ok=True)  # That of a model which was here before.
+
+
+def write_card(folder: Path, stored: Stored, training: model_card.Training) -> None:
+    """Gives the folder of a model that a run has made a card with what the run found."""
+    model_card.write(folder, _card(stored, storage.file_checksum(folder / weights.FILE), training))
+
+
+def _card(
+    stored: Stored, weights_checksum: str, training: model_card.Training | None = None
+) -> str:
+    """The card that a model was loaded with holds for as long as its weights are the same."""
+    if training is None and model_card.describes(stored.provenance.card, weights_checksum):
+        return stored.provenance.card
+    config = stored.encoder.config
+    card = model_card.Card(
+        config,
+        stored.provenance.base,
+        pairs=stored.inputs.pair_column is not None or stored.cross_encoder is not None,
+        sentence=stored.sentence is not None,
+        portable=config_file.to_json(config)["model_type"] != config_file.OWN_TYPE,
+        training=training,
+    )
+    return card.text(weights_checksum)
 
 
 def _settings(config: EncoderConfig, stored: Stored) -> Settings:
@@ -152,6 +185,8 @@ def _settings(config: EncoderConfig, stored: Stored) -> Settings:
     own: Settings = {"format": config_file.FORMAT, "tokenizer": tokenizer.fingerprint}
     if rules := stored.inputs.to_json():
         own["inputs"] = rules
+    if stored.provenance.baseline:
+        own["baseline"] = checksum([stored.provenance.baseline])
     return {
         "bos_token_id": tokenizer.cls_id,
         "eos_token_id": tokenizer.sep_id,

@@ -1,4 +1,4 @@
-"""`load`, and the `Model` that it returns."""
+"""`Model`: a tokenizer and an encoder, and all that they do together."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,16 +9,16 @@ import numpy as np
 
 from flax_embed._base.errors import InputError, check_choice
 from flax_embed._base.hardware import fastest_precision
-from flax_embed._base.options import Lengthening, LongText, NewRows, Pooling, Precision
+from flax_embed._base.options import LongText, NewRows, Pooling, Precision
 from flax_embed._base.outputs import OUTPUTS, Outputs
 from flax_embed._base.storage import PathLike
 from flax_embed.data.examples import text_example
 from flax_embed.encoder.config import EncoderConfig
 from flax_embed.encoder.encoder import Encoder
-from flax_embed.encoder.surgery import with_length
 from flax_embed.hub.carried import Carried
 from flax_embed.hub.inputs import InputRules
-from flax_embed.hub.model_folder import Stored, read_folder, write_folder
+from flax_embed.hub.model_folder import Stored, write_folder
+from flax_embed.hub.provenance import Provenance
 from flax_embed.hub.sentence import CrossEncoderRules, Rules, SentenceRules
 from flax_embed.inference import engine, predictions
 from flax_embed.inference.growing import with_new_embeddings
@@ -54,6 +54,7 @@ class Model:
       window: A limit on the tokens read at once, below the encoder's own.
       inputs: How a fine-tuned model's training data was read, which `predict` follows.
       cross_encoder: A cross-encoder's own rules, which `predict` follows.
+      provenance: The name that it was loaded by, its model card, and any baseline.
       carried: What its folder held that we do not compute with, which `save` writes again.
 
     Example::
@@ -70,6 +71,7 @@ class Model:
     inputs: InputRules = dataclasses.field(default_factory=InputRules)
     cross_encoder: CrossEncoderRules | None = None
     carried: Carried = dataclasses.field(default_factory=Carried)
+    provenance: Provenance = dataclasses.field(default_factory=Provenance)
 
     def __post_init__(self) -> None:
         if self.config.num_segments == 1:
@@ -121,6 +123,7 @@ class Model:
         self.sentence = self.cross_encoder = None
         self.inputs = InputRules()
         self.carried = self.carried.without_uses()
+        self.provenance = Provenance(self.provenance.base)
 
     def masked_lm_encoder(self) -> Encoder:
         """Returns the encoder in this model's precision, or raises if it is no masked LM."""
@@ -358,16 +361,18 @@ class Model:
         return predictions.fill(self.masked_lm_encoder(), reader, text, top, penalty)
 
     def predict(
-        self, texts: Iterable[Text], *, long: LongText | None = None
+        self, texts: Iterable[Text], *, long: LongText | None = None, top: int | None = None
     ) -> list[dict[str, Any]]:
         """Runs a fine-tuned model.
 
         Args:
           texts: Strings, pairs of strings, or a data frame with the columns that it was trained on.
           long: "windows" or "truncate"; by default long texts are read as they were in training.
+          top: Adds `top`: this many of the likeliest labels, each a `label` and a `probability`.
 
         Returns:
-          A dictionary for each text. A classifier gives `label` and `probability`, and a regressor
+          A dictionary for each text. A classifier gives `label` and `probability`; a multi-label
+          one the `labels` that are likelier than not, and their `probabilities`; and a regressor
           `value`. A tagger gives `words` and `entities`, each with `start` and `end` in the text.
 
         Raises:
@@ -378,7 +383,7 @@ class Model:
           load("tuned").predict(["A fine film."])  # [{"label": ..., "probability": ...}]
         """
         reader = self.reader(long)
-        results = list(self.predictions(texts, reader))
+        results = list(self.predictions(texts, reader, top=top))
         reader.report()
         return results
 
@@ -388,65 +393,22 @@ class Model:
         columns = Columns.for_model(self.inputs.columns, text=None, pair=None)
         return Reader(tokenizer, self.max_length, long or self.inputs.long, columns)
 
-    def predictions(self, texts: Iterable[Text], reader: Reader) -> Iterator[dict[str, Any]]:
+    def predictions(
+        self, texts: Iterable[Text], reader: Reader, *, top: int | None = None
+    ) -> Iterator[dict[str, Any]]:
         """Yields `predict`'s results one by one."""
+        predictions.check_top(self.config, top)
         if self.config.has_pooled_head:
-            return predictions.label(self.config, self.outputs(texts, reader))
+            return predictions.label(self.config, self.outputs(texts, reader), top)
         return predictions.tag(self.finetuned_encoder(), reader, texts)
 
     def outputs(self, texts: Iterable[Text], reader: Reader) -> Iterator[np.ndarray]:
         """Yields a classifier's logits or a regressor's values, a few thousand texts at a time.
 
-        A cross-encoder's prompt and activation are applied.
+        A cross-encoder's prompt and activation are applied, but never to a multi-label head.
         """
         encoder = self.finetuned_encoder()
         rules = self.cross_encoder or CrossEncoderRules()
         logits = reader.per_text(encoder, engine.logits, texts, rules.prompt)
-        return map(rules.activate, logits)
-
-
-def load(
-    source: PathLike,
-    *,
-    precision: Precision | None = None,
-    max_length: int | None = None,
-    extend: Lengthening | None = None,
-    revision: str | None = None,
-) -> Model:
-    """Opens a model folder, or a pretrained model on Hugging Face by its name.
-
-    Args:
-      source: The folder or name.
-      precision: See `Model`.
-      max_length: The most tokens to read at once. Past the model's own length it needs `extend`.
-      extend: How to stretch the positions. Untrained, every way does worse than windows.
-      revision: A branch, tag or commit of a model on Hugging Face.
-
-    Returns:
-      The model, with its tokenizer.
-
-    Raises:
-      InputError: If it cannot be found, is damaged, or has a setting that we do not follow; or if
-        `max_length` and `extend` do not suit it.
-
-    Example::
-
-      model = load("google-bert/bert-base-uncased", precision="bfloat16")
-    """
-    if precision is not None:
-        check_choice("precision", precision, Precision)
-    if extend is not None and max_length is None:
-        raise InputError(f"`extend={extend!r}` needs the `max_length` to extend to.")
-    stored = read_folder(source, revision)
-    model = Model(**stored._asdict(), precision=precision, window=max_length)
-    if max_length is not None and max_length > model.config.max_length:
-        if extend is None:
-            raise InputError(
-                f"`max_length={max_length}` is past the model's {model.config.max_length}. "
-                "Leave it unset to read long texts in windows, or stretch with `extend`."
-            )
-        model.encoder = with_length(model.encoder, max_length, extend)
-        model.inputs = dataclasses.replace(model.inputs, max_length=None)
-        if model.sentence is not None:
-            model.sentence = dataclasses.replace(model.sentence, max_length=max_length)
-    return model
+        independent = self.config.outputs is not None and self.config.outputs.independent
+        return logits if independent else map(rules.activate, logits)

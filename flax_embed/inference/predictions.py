@@ -1,6 +1,6 @@
 """Turns a head's outputs into what a user reads: tokens, labels, numbers and entities."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,22 +46,59 @@ def fill(
     return [
         [
             {"token": tokenizer.decode([i]).strip(), "id": int(i), "probability": float(scores[i])}
-            for i in ordinary[np.argsort(-scores[ordinary], kind="stable")[:top]]
+            for i in ordinary[_ranked(scores[ordinary], top)]
         ]
         for scores in _softmax(np.array(outputs)[:, : tokenizer.size] - penalty)
     ]
 
 
-def label(config: EncoderConfig, chunks: Iterable[np.ndarray]) -> Iterator[dict[str, Any]]:
-    """Yields each text's class or number."""
-    labels = config.labels
+def check_top(config: EncoderConfig, top: int | None) -> None:
+    """Raises if `top` asks for the likeliest labels of a model that ranks none."""
+    if top is None:
+        return
+    check_positive(top=top)
+    if config.outputs is None or config.outputs.continuous or config.outputs.per_token:
+        raise InputError(f"`top` ranks a text's labels, and this is a {config.task} model.")
+
+
+def probabilities(logits: np.ndarray, *, independent: bool) -> np.ndarray:
+    """Returns each label's probability: by a sigmoid if they are `independent`, else a softmax."""
+    return np.exp(-np.logaddexp(0, -logits)) if independent else _softmax(logits)
+
+
+def label(
+    config: EncoderConfig, chunks: Iterable[np.ndarray], top: int | None = None
+) -> Iterator[dict[str, Any]]:
+    """Yields each text's number, its class, or the labels that are likelier than not."""
+    assert config.outputs is not None
+    independent, names = config.outputs.independent, config.labels
     for outputs in chunks:
-        if config.outputs is not None and config.outputs.continuous:
+        if config.outputs.continuous:
             for values in outputs:
                 yield {"value": float(values[0]) if len(values) == 1 else values.tolist()}
-        else:
-            for scores in _softmax(outputs):
-                yield {"label": labels[scores.argmax()], "probability": float(scores.max())}
+            continue
+        for logits, scores in zip(
+            outputs, probabilities(outputs, independent=independent), strict=True
+        ):
+            result: dict[str, Any]
+            if independent:
+                chosen = _ranked(logits, int((logits > 0).sum()))
+                result = {
+                    "labels": [names[i] for i in chosen],
+                    "probabilities": scores[chosen].tolist(),
+                }
+            else:
+                result = {"label": names[logits.argmax()], "probability": float(scores.max())}
+            if top:
+                ranked = _ranked(logits, top)
+                result["top"] = [
+                    {"label": names[i], "probability": float(scores[i])} for i in ranked
+                ]
+            yield result
+
+
+def _ranked(scores: np.ndarray, count: int) -> np.ndarray:
+    return np.argsort(-scores, kind="stable")[:count]
 
 
 def tag(encoder: Encoder, reader: Reader, texts: Iterable[Text]) -> Iterator[dict[str, Any]]:
@@ -73,18 +110,23 @@ def tag(encoder: Encoder, reader: Reader, texts: Iterable[Text]) -> Iterator[dic
         wanted = [(t.ids, firsts) for t, (firsts, _) in zip(tokenized, words, strict=True)]
         outputs = reader.per_token(encoder, engine.logits, wanted)
         for text, (_, spans), logits in zip(chunk, words, outputs, strict=True):
-            yield _tagged(str(text), spans, [labels[scores.argmax()] for scores in logits], scheme)
+            yield _tagged(str(text), spans, np.reshape(logits, (-1, len(labels))), labels, scheme)
 
 
-def _tagged(text: str, spans: list[Span], tags: list[str], scheme: Scheme) -> dict[str, Any]:
-    """A text that was cut has fewer tags than spans."""
+def _tagged(
+    text: str, spans: list[Span], logits: np.ndarray, labels: Sequence[str], scheme: Scheme
+) -> dict[str, Any]:
+    """A text that was cut has fewer tags than spans. An entity's probability is its words' mean."""
+    tags = [labels[index] for index in logits.argmax(1)]
+    scores = _softmax(logits).max(1)
 
     def located(start: int, end: int) -> dict[str, Any]:
         return {"text": text[start:end], "start": start, "end": end}
 
     return {
         "entities": [
-            located(spans[first][0], spans[last][1]) | {"label": name}
+            located(spans[first][0], spans[last][1])
+            | {"label": name, "probability": float(scores[first : last + 1].mean())}
             for name, first, last in scheme.entities(tags)
         ],
         "words": [located(*span) | {"tag": tag} for span, tag in zip(spans, tags, strict=False)],

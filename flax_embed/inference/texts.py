@@ -18,9 +18,10 @@ from flax_embed.inference import engine
 from flax_embed.text.columns import Columns
 from flax_embed.text.corpus import split_passages
 from flax_embed.text.entities import Span
-from flax_embed.text.labelled import Text, Texts
-from flax_embed.text.tabular import is_frame
+from flax_embed.text.in_memory import is_frame
+from flax_embed.text.labelled import Text
 from flax_embed.text.tokenizers.tokenizer import Tokenizer
+from flax_embed.text.unlabelled import Texts
 from flax_embed.text.words import tagged_words
 
 logger = logging.getLogger(__name__)

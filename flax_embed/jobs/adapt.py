@@ -6,17 +6,21 @@ from typing import Any
 from flax_embed._base.errors import InputError
 from flax_embed._base.storage import PathLike
 from flax_embed.diagnostics.comparison import before_and_after
+from flax_embed.hub.model_card import Training
+from flax_embed.hub.model_folder import write_card
+from flax_embed.inference.model import Model
 from flax_embed.runner.execution import describe, execute
 from flax_embed.runner.opening import open_run
 from flax_embed.runner.preparation.adaptation import Adaptation
 from flax_embed.text.corpus import Paths
+from flax_embed.training import hosts
 from flax_embed.training.loop import Progress
 
 logger = logging.getLogger(__name__)
 
 
 def adapt(
-    model: PathLike,
+    model: Model | PathLike,
     corpus: Paths,
     out: PathLike,
     *,
@@ -29,7 +33,7 @@ def adapt(
     """Adapts a masked language model to a corpus and saves it in `out`. The same call resumes.
 
     Args:
-      model: A folder or a Hugging Face name.
+      model: A folder, a Hugging Face name, or a `Model`, which is left as it is.
       corpus: See `train`.
       out: The run's folder.
       valid: See `train`.
@@ -60,14 +64,39 @@ def adapt(
         adaptation = Adaptation(run, model, corpus, valid)
         if dry_run:
             return describe(adaptation.set_up())
+        trained = None
         if untrained:
             adaptation.publish_untrained()
-            figures = {"steps": 0, "resumed_from": 0, "tokens_per_second": 0}
         else:
-            figures = execute(adaptation.set_up(), run.folder, progress).figures()
+            trained = execute(adaptation.set_up(), run.folder, progress)
         logger.info("Comparing the two models on held-out text")
         models = adaptation.original, adaptation.model
         compared = before_and_after(
             *models, adaptation.held_out, adaptation.length, quick=untrained
         )
-        return {"out": str(out), **figures, **compared}
+        training = _training(compared, adaptation.training_tokens)
+        if trained is None:
+            stored = adaptation.model.stored()
+            hosts.on_leader(lambda: write_card(run.folder.path, stored, training))
+            return {
+                "out": str(out),
+                "steps": 0,
+                "resumed_from": 0,
+                "tokens_per_second": 0,
+                **compared,
+            }
+        trained.document(training)
+        return {"out": str(out), **trained.figures(), **compared}
+
+
+def _training(compared: dict[str, Any], tokens: int) -> Training:
+    facts = {
+        "New tokens": f"{compared['new_tokens']:,}",
+        "Training tokens": f"{tokens:,}",
+        "Held-out tokens": f"{compared['after']['tokens']:,}",
+    }
+    rows = [
+        [name, f"{side['fair_loss']:.3f}", f"{side['tokens_per_word']:.2f}"]
+        for name, side in (("this model", compared["after"]), ("its base", compared["before"]))
+    ]
+    return Training(facts, [["", "fair loss a character", "tokens a word"], *rows])

@@ -7,7 +7,7 @@ from typing import Any
 from flax_embed._base.errors import check_choice
 from flax_embed._base.options import Language
 from flax_embed._base.storage import PathLike
-from flax_embed.inference.model import load
+from flax_embed.inference.loading import load
 from flax_embed.jobs.train import train
 from flax_embed.training.loop import Progress
 

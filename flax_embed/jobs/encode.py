@@ -13,7 +13,7 @@ from flax_embed._base.overwriting import check_replaceable, holds_npy_vectors
 from flax_embed._base.storage import local_path, replacing
 from flax_embed.inference.model import Model
 from flax_embed.text.columns import Columns
-from flax_embed.text.labelled import Texts
+from flax_embed.text.unlabelled import Texts
 
 
 def encode_file(

@@ -1,27 +1,28 @@
 """`evaluate`: a model's score on a file."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from flax_embed._base.options import Documents, LongText
 from flax_embed._base.storage import PathLike
 from flax_embed.data.masking import evaluation_examples
 from flax_embed.data.tokenized import tokenize
-from flax_embed.inference.model import Model, load
+from flax_embed.inference.loading import as_model
+from flax_embed.inference.model import Model
 from flax_embed.inference.scoring import score_tokens
 from flax_embed.inference.texts import Reader
 from flax_embed.runner.tasks import supervised_task
 from flax_embed.text.columns import Columns
 from flax_embed.text.corpus import Corpus
-from flax_embed.text.labelled import read_labelled
+from flax_embed.text.in_memory import Data
+from flax_embed.text.labelled_reading import read_labelled
 
 logger = logging.getLogger(__name__)
 
 
 def evaluate(
     model: Model | PathLike,
-    file: PathLike,
+    file: Data,
     *,
     long: LongText | None = None,
     documents: Documents = "auto",
@@ -35,8 +36,8 @@ def evaluate(
 
     Args:
       model: A `Model`, a folder or a Hugging Face name.
-      file: Text, or labelled data. That is read as the model's training data was, unless the
-        arguments below say otherwise.
+      file: Text, or labelled data, in a file or in memory. It is read as the model's training
+        data was, unless the arguments below say otherwise.
       long: "windows" or "truncate", for texts past the model's length.
       documents: See `Corpus`.
       text_column: The column that holds the text.
@@ -58,7 +59,7 @@ def evaluate(
 
         fe.evaluate("tuned", "test.csv")["macro_f1"]
     """
-    model = model if isinstance(model, Model) else load(model, revision=revision)
+    model = as_model(model, revision)
     reader = model.reader(long)
     if model.config.outputs is None or model.config.has_masked_lm_head:
         corpus = Corpus(file, documents=documents, text_column=text_column, encoding=encoding)
@@ -68,9 +69,13 @@ def evaluate(
         columns = Columns.for_model(
             model.inputs.columns, text=text_column, pair=pair_column, label=label_column
         )
-        data = read_labelled(Path(file), columns, task=task.head, encoding=encoding)
+        data = read_labelled(
+            file, columns, task=task.head, known=model.config.labels, encoding=encoding
+        )
         task.announce(model)
-        result = {**task.score(model, data, reader), "columns": dict(data.columns)}
+        result = {"task": model.config.task} | task.scores(
+            model, data, task.assess(model, data, reader)
+        )
     reader.report()
     return result | {"texts_cut": reader.texts_cut}
 

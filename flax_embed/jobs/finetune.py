@@ -1,20 +1,30 @@
 """`finetune`: from a pretrained encoder and labelled data to a classifier, regressor or tagger."""
 
+import logging
 from typing import Any
 
+from flax_embed._base.errors import IN_RESULT
 from flax_embed._base.storage import PathLike
+from flax_embed.diagnostics import scorecard
+from flax_embed.diagnostics.report.details import Details
+from flax_embed.hub.model_card import Training
+from flax_embed.inference.model import Model
 from flax_embed.runner.execution import describe, execute
 from flax_embed.runner.opening import open_run
 from flax_embed.runner.preparation.finetuning import prepare_finetuning
+from flax_embed.text.in_memory import Data
 from flax_embed.training.loop import Progress
+from flax_embed.training.metrics import read_metrics
+
+logger = logging.getLogger(__name__)
 
 
 def finetune(
-    model: PathLike,
-    train: PathLike,
+    model: Model | PathLike,
+    train: Data,
     out: PathLike,
     *,
-    valid: PathLike | None = None,
+    valid: Data | None = None,
     config: PathLike | None = None,
     progress: Progress | None = None,
     dry_run: bool = False,
@@ -23,10 +33,12 @@ def finetune(
     """Fine-tunes a model and saves the step that scores best. The same call resumes a run.
 
     Args:
-      model: A folder or a Hugging Face name.
+      model: A folder, a Hugging Face name, or a `Model`, which is left as it is.
       train: A CSV, TSV, JSON Lines or Parquet file of texts or pairs with labels, or a CoNLL file.
+        Or the same in memory: a list of `(text, label)` or of dictionaries, a dictionary of
+        columns, a data frame or a Hugging Face data set.
       out: The run's folder.
-      valid: The same kind of file. By default a tenth of `train` is held out.
+      valid: The same kind of data. By default a tenth of `train` is held out.
       config: A TOML file of settings.
       progress: Is called with each logged record and the number of steps.
       dry_run: Returns the plan, as `fe.dry_run` does, and leaves `out` alone.
@@ -34,7 +46,8 @@ def finetune(
 
     Returns:
       The `task`, its `columns` and `labels`, the run's figures, and the scores that `predict` gets
-      on the held-out examples.
+      on the held-out examples: overall, `per_class`, and beside a `baseline`. `still_improving`
+      says that more epochs should help.
 
     Raises:
       InputError: If a setting or a file is bad, the columns or the task are ambiguous, or `out`
@@ -51,12 +64,28 @@ def finetune(
         if dry_run:
             return describe(setup)
         trained = execute(setup, run.folder, progress)
-        return {
+        task, epochs = setup.task, trained.plan.budget.epochs
+        found = task.held_out(trained.model)
+        sizes = {"train": len(task.splits.train), "held_out": len(task.splits.held_out)}
+        result = {
             "out": str(out),
             "task": trained.plan.settings()["task"],
-            "columns": dict(setup.task.splits.train.columns),
             "labels": list(trained.model.config.labels),
+            "examples": sizes,
+            "epochs": epochs,
             "best_step": trained.result.kept_step,
+            "still_improving": scorecard.still_improving(
+                read_metrics(trained.folder), task.main_score
+            ),
             **trained.figures(),
-            **setup.task.held_out_scores(trained.model),
+            **task.scores(trained.model, task.splits.held_out, found),
         }
+        if result["still_improving"]:
+            logger.warning(scorecard.still_improving_note(epochs), extra=IN_RESULT)
+        facts = {
+            "Training examples": f"{sizes['train']:,}",
+            "Held-out examples": f"{sizes['held_out']:,}, which also chose the step to keep",
+        }
+        training = Training(facts, scorecard.score_table(result), scorecard.notes(result))
+        trained.document(training, Details.of(found, result))
+        return result

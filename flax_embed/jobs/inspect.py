@@ -4,7 +4,8 @@ from typing import Any
 
 from flax_embed._base.storage import PathLike
 from flax_embed.diagnostics.tracing import trace
-from flax_embed.inference.model import Model, load
+from flax_embed.inference.loading import as_model
+from flax_embed.inference.model import Model
 
 
 def inspect(
@@ -29,4 +30,4 @@ def inspect(
 
         [token["token"] for token in fe.inspect("run", "Unbelievable!")["tokens"]]
     """
-    return trace(model if isinstance(model, Model) else load(model, revision=revision), text, pair)
+    return trace(as_model(model, revision), text, pair)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from flax_embed._base.storage import PathLike
+from flax_embed.hub.model_card import Training
 from flax_embed.runner.execution import describe, execute
 from flax_embed.runner.opening import open_run
 from flax_embed.runner.preparation.pretraining import prepare_pretraining
@@ -41,12 +42,14 @@ def train(
     """Trains a masked language model and saves it in `out`. The same call resumes the run.
 
     Args:
-      corpus: Text files, CSV, JSON Lines or Parquet files, and folders of them.
+      corpus: Text files, CSV, JSON Lines or Parquet files, and folders of them. Or the documents
+        in memory; see `Corpus`.
       out: The run's folder.
       valid: Held-out text. By default part of the corpus is held out.
       config: A TOML file of settings.
       progress: Is called with each logged record and the number of steps.
-      **settings: The flags of `flax-embed train --help`, which override `config`.
+      **settings: The flags of `flax-embed train --help`, which override `config`. `from_model` may
+        be a `Model`, which is left as it is.
 
     Returns:
       The run's figures, and its held-out loss beside the unigram loss.
@@ -61,9 +64,9 @@ def train(
         print(result.valid_loss, result.unigram_loss)
     """
     with open_run("train", out, config, settings) as run:
-        setup = prepare_pretraining(run, corpus, valid)
+        setup = prepare_pretraining(run, corpus, valid, settings.get("from_model"))
         trained = execute(setup, run.folder, progress)
-        return TrainResult(
+        result = TrainResult(
             out=str(out),
             epochs=trained.plan.budget.epochs,
             parameters=trained.plan.parameters,
@@ -71,6 +74,21 @@ def train(
             **trained.figures(),
             **setup.task.final_scores(trained.model.encoder),
         )
+        trained.document(_training(result, setup.task))
+        return result
+
+
+def _training(result: TrainResult, task: MaskedLM) -> Training:
+    facts = {
+        "Training tokens": f"{task.size.tokens:,}",
+        "Held-out tokens": f"{task.held_out.num_tokens:,}",
+    }
+    scores = [
+        ["", "masked-LM loss"],
+        ["this model", f"{result.valid_loss:.3f}"],
+        ["guessing by frequency", f"{result.unigram_loss:.3f}"],
+    ]
+    return Training(facts, scores)
 
 
 def prepare(
@@ -98,7 +116,7 @@ def prepare(
             trainer.step(setup.batch(step))
     """
     with open_run("train", None, config, settings) as run:
-        return prepare_pretraining(run, corpus, valid)
+        return prepare_pretraining(run, corpus, valid, settings.get("from_model"))
 
 
 def dry_run(

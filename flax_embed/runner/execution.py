@@ -2,10 +2,16 @@
 
 import dataclasses
 import logging
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from flax_embed.diagnostics.report.details import Details
 from flax_embed.diagnostics.watch import watching
 from flax_embed.encoder import surgery
+from flax_embed.hub.model_card import Training
+from flax_embed.hub.model_folder import write_card
 from flax_embed.inference.model import Model
 from flax_embed.runner import publishing, resuming
 from flax_embed.runner.plan import Plan
@@ -24,6 +30,23 @@ class Trained(NamedTuple):
     model: Model
     plan: Plan
     result: FitResult
+    folder: Path
+    token_counts: np.ndarray | None
+
+    def document(self, training: Training, details: Details | None = None) -> None:
+        """Writes the model card and, unless the plan says not to, the report."""
+        facts = {
+            **training.facts,
+            "Steps": f"{self.plan.budget.steps:,}, which is {self.plan.budget.epochs:.3g} epochs",
+        }
+        training = dataclasses.replace(training, facts=facts)
+        hosts.on_leader(lambda: write_card(self.folder, self.model.stored(), training))
+        if self.plan.schedule.report:
+            hosts.on_leader(
+                lambda: publishing.write_report(
+                    self.model, self.folder, self.token_counts, training, details
+                )
+            )
 
     def figures(self) -> dict[str, Any]:
         """Returns the figures that every training command reports."""
@@ -48,7 +71,7 @@ def describe(setup: Setup) -> dict[str, object]:
 
 
 def execute(setup: Setup, folder: RunFolder, progress: Progress | None) -> Trained:
-    """Trains, or resumes training, and publishes the model and its report in `folder`."""
+    """Trains, or resumes training, and publishes the model in `folder`."""
     model, task = setup.model(), setup.task
     trainer = setup.trainer(model.encoder)
     model.encoder = trainer.model  # Lets go of any copy that is not sharded.
@@ -79,9 +102,7 @@ def execute(setup: Setup, folder: RunFolder, progress: Progress | None) -> Train
         model.encoder = task.export(trainer.whole_model()).in_precision("float32")
         publishing.publish(folder, model, result.kept_step)
         checkpoints.prune(keep={result.kept_step})
-    if plan.schedule.report:
-        hosts.on_leader(lambda: publishing.write_report(model, folder.path, task.token_counts))
-    return Trained(model, plan, result)
+    return Trained(model, plan, result, folder.path, task.token_counts)
 
 
 def _announce(setup: Setup) -> None:

@@ -72,6 +72,8 @@ def open_run(
     command: Command, out: PathLike | None, config: PathLike | None, settings: Mapping[str, object]
 ) -> Iterator[Run]:
     """Checks the settings, joins any other hosts, and locks the folder. A dry run has no `out`."""
+    if isinstance(settings.get("from_model"), Model):  # The run knows it by its digest.
+        settings = {**settings, "from_model": "a model in memory"}
     asked = read_overrides(command, config, **settings)
     hardware = devices.start_devices(asked)
     with tempfile.TemporaryDirectory() if out is None else claim(out) as path:

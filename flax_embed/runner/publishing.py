@@ -7,10 +7,13 @@ import numpy as np
 
 from flax_embed._base.storage import file_checksum
 from flax_embed.diagnostics.findings import worst_first
+from flax_embed.diagnostics.report.details import Details
 from flax_embed.diagnostics.subject import Subject
 from flax_embed.hub import weights
+from flax_embed.hub.model_card import Training
 from flax_embed.hub.model_folder import write_folder
-from flax_embed.inference.model import Model, load
+from flax_embed.inference.loading import load
+from flax_embed.inference.model import Model
 from flax_embed.runner.migration.finished_model import inferred_kept_step
 from flax_embed.runner.run_folder import RunFolder
 from flax_embed.training import hosts
@@ -49,9 +52,22 @@ def reopen(folder: RunFolder, model: Model, loop: LoopConfig, resumed_from: int)
     return FitResult(resumed_from, speed, kept or best or loop.steps)
 
 
-def write_report(model: Model, folder: Path, token_counts: np.ndarray | None) -> None:
+def write_report(
+    model: Model,
+    folder: Path,
+    token_counts: np.ndarray | None,
+    training: Training,
+    details: Details | None,
+) -> None:
     """Writes report.html."""
     records = read_metrics(folder)
     subject = dataclasses.replace(Subject.of(model), title=folder.name, records=records)
     findings = worst_first(subject.examine())
-    subject.write_report(folder / "report.html", findings, token_counts, map_points=500)
+    subject.write_report(
+        folder / "report.html",
+        findings,
+        token_counts,
+        map_points=500,
+        training=training,
+        details=details,
+    )

@@ -4,26 +4,31 @@ import bisect
 import copy
 import hashlib
 import itertools
+import json
 import logging
 import os
 import re
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from flax_embed._base import hashing
 from flax_embed._base.errors import InputError, check_choice
 from flax_embed._base.files import read_lines, suffix
 from flax_embed._base.options import Documents
 from flax_embed._base.storage import PathLike
+from flax_embed.text import in_memory
 from flax_embed.text.columns import Columns
 from flax_embed.text.listing import find_files
 from flax_embed.text.tabular import TABLE_SUFFIXES, Table
 
 logger = logging.getLogger(__name__)
 
-Paths = PathLike | Iterable[PathLike]
+Paths = PathLike | Iterable[PathLike] | in_memory.Data
+"""Files and folders, or documents in memory."""
 
 # A passage ends before a space where it can, so that its words tokenize as they would have.
 _PASSAGE = re.compile(r".{1,8192}(?:\Z|(?<=\S)(?=\s))|.{1,8191}\W|.{1,8192}", re.DOTALL)
@@ -33,7 +38,8 @@ class Corpus:
     """Text files, data files (JSON Lines, CSV, TSV, Parquet), and folders of them, as a stream.
 
     Args:
-      paths: Files and folders.
+      paths: Files and folders. Or the documents themselves: a list of texts or of dictionaries, a
+        dictionary of columns, a data frame or a Hugging Face data set.
       documents: What a document is in a text file: a "line", a "block" of lines between blank
         lines, or the whole "file". "auto" takes blocks in a file that has several, and lines
         otherwise. A data file's record is always one document.
@@ -64,10 +70,20 @@ class Corpus:
         encoding: str = "utf-8",
     ) -> None:
         check_choice("documents", documents, Documents)
-        self.paths = [Path(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+        self._copy: _TemporaryCopy | None = None
+        data: Any = [paths] if isinstance(paths, str | os.PathLike) else paths
+        if isinstance(data, Iterable) and not in_memory.is_frame(data):
+            data = list(data)
+        if isinstance(paths, str) or (isinstance(data, list) and in_memory.are_paths(data)):
+            self.paths = [Path(path) for path in data]
+            self.name = ", ".join(map(str, self.paths))
+        else:
+            self._copy = _TemporaryCopy(Table(data, Columns({"text": text_column}), encoding))
+            self.paths = [self._copy.path]
+            self.name = in_memory.describe(data)
+            text_column, encoding = None, "utf-8"
         if not self.paths:
-            raise InputError("The corpus needs at least one file or folder.")
-        self.name = ", ".join(map(str, self.paths))
+            raise InputError("The corpus needs at least one file, folder or text.")
         self.documents = documents
         self.text_column = text_column
         self.encoding = encoding
@@ -208,6 +224,8 @@ class Corpus:
 
     def announce(self) -> None:
         """Says which column holds the text, once for each header."""
+        if self._copy is not None:
+            return
         tables = [self._table(path) for path in self.files if suffix(path) in TABLE_SUFFIXES]
         for table in {tuple(table.header): table for table in tables if table.header}.values():
             table.announce()
@@ -215,6 +233,19 @@ class Corpus:
     def _records(self, path: Path) -> Iterator[tuple[str, bool]]:
         for _, cells in self._table(path):
             yield cells["text"], True
+
+
+class _TemporaryCopy:
+    """Documents from memory in a private file, which is then read and cached like any other."""
+
+    def __init__(self, table: Table) -> None:
+        table.announce()
+        descriptor, name = tempfile.mkstemp(".jsonl", "flax_embed-")
+        self.path = Path(name)
+        weakref.finalize(self, self.path.unlink, missing_ok=True)
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            for _, cells in table:
+                print(json.dumps({"text": cells["text"]}, ensure_ascii=False), file=file)
 
 
 class _Part(Corpus):

@@ -51,6 +51,16 @@ class Delimited:
             fix = f"Quote any cell that holds {self._header.delimiter!r} or '\"'."
             raise InputError(f"{self.path}, {error}. {fix}") from None
 
+    def whole_records(self) -> Iterator[dict[str, Any]]:
+        """Yields each record's cells by heading. As in pandas, a repeated one ends in ".1"."""
+        names: list[str] = []
+        for heading in self.header:
+            numbered = (f"{heading}.{number}" for number in itertools.count(1))
+            free = (name for name in numbered if name not in (*names, *self.header))
+            names.append(next(free) if heading in names else heading)
+        for _, cells in self._body(self._quoted):
+            yield dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+
     @cached_property
     def _quoted(self) -> bool:
         """Spreadsheets quote the cells of a tab-separated file and data sets do not.

@@ -51,6 +51,7 @@ _USE = Setting(saving="use")
 _SIZE, _ID = range(1, 2**31), range(2**31)
 _LAYERS, _LABELS = range(1, 1001), range(1, 2**20)
 _TOKEN = str | dict
+_PROBLEM_TYPES = "single_label_classification", "multi_label_classification", "regression"
 _ANY = "*"  # Stands for the keys that are not listed.
 
 _CONFIG = {
@@ -64,7 +65,7 @@ _CONFIG = {
     **_followed(dict, "flax_embed"),
     "architectures": Setting(list[str], saving="use"),
     "id2label": Setting(dict, saving="use"),
-    "problem_type": Setting(only=("single_label_classification", "regression"), saving="use"),
+    "problem_type": Setting(only=_PROBLEM_TYPES, saving="use"),
     "sentence_transformers": Setting(dict, saving="use"),
     "sbert_ce_default_activation_function": Setting(str, saving="use"),
     **dict.fromkeys(("label2id", "_num_labels", "function_to_apply"), _USE),

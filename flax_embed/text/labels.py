@@ -17,8 +17,6 @@ _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 # A number with a unit, a currency or grouped digits.
 _QUANTITY = re.compile(r"[<>~]?[+-]?[$€£¥]? ?[+-]?\d[\d.,' ]*(%|[$€£¥元]|(?<=\.\d)\d* ?[^\W\d]+)?")
 _MISSING = re.compile(r"(?i)#?n/?a|<na>|nan|null|none|nil|[+-]?inf(inity)?|#[\w/]+[!?]|[-–—?.]+")
-_JOINER = re.compile(r" *[ /+&] *")  # These separate only what are labels by themselves.
-_SEPARATOR = re.compile(r"[,;|、]|(?<=\d) (?=\d)")
 
 
 def tidy(label: str) -> str:
@@ -35,7 +33,6 @@ def guess_task(labels: Sequence[str], locate: Locate) -> LabelledTask:
     """Returns the task if the labels are unambiguous, or raises."""
     counts = collections.Counter(labels)
     if others := [label for label in counts if not _NUMBER.fullmatch(label)]:
-        _refuse_several(labels, locate)
         quantities = [label for label in counts if _NUMBER.fullmatch(label) or _is_quantity(label)]
         if 2 * sum(counts[label] for label in quantities) < len(labels):
             if len(counts) > max(len(labels) / 2, 20):
@@ -68,30 +65,6 @@ def guess_task(labels: Sequence[str], locate: Locate) -> LabelledTask:
 
 def _is_quantity(label: str) -> bool:
     return bool(_QUANTITY.fullmatch(unicodedata.normalize("NFKC", label).replace("−", "-")))
-
-
-def _refuse_several(labels: Sequence[str], locate: Locate) -> None:
-    """A cell holds several labels if it has a bar, or a part that also stands elsewhere."""
-    cells = {label: unicodedata.normalize("NFKC", label) for label in dict.fromkeys(labels)}
-    parts = {k: [part.strip(" '\"[]()") for part in _SEPARATOR.split(cells[k])] for k in cells}
-    positions = collections.defaultdict(set)
-    for names in parts.values():
-        for position, name in enumerate(names):
-            positions[name].add(position if len(names) > 1 else None)
-    for label, names in parts.items():
-        grouped = re.fullmatch(r"\D?\d{1,3}([, ]\d{3})+(\.\d+)?\D?", label)
-        if grouped or _NUMBER.fullmatch(label):
-            continue
-        numbers = len(names) > 2 and all(map(str.isdigit, names))
-        moving = len(names) > 1 and any(len(positions[name]) > 1 for name in names)
-        joined = _JOINER.split(label)
-        compound = len(joined) > 1 and cells.keys() >= set(joined)
-        if "|" in cells[label] or numbers or moving or compound:
-            raise InputError(
-                f"{locate(labels.index(label))}: {label!r} looks like several labels, and "
-                "multi-label training is not supported. If each cell names one class, pass "
-                "`task='classification'`."
-            )
 
 
 def class_names(labels: Sequence[str], locate: Locate) -> set[str]:

@@ -1,18 +1,19 @@
-"""The one reader of tabular data: CSV, TSV, JSON, Parquet and data frames, as records."""
+"""The one reader of tabular data: CSV, TSV, JSON, Parquet and data in memory, as records."""
 
 import copy
 import itertools
 import json
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from flax_embed._base import files
 from flax_embed._base.errors import InputError
+from flax_embed.text import in_memory
 from flax_embed.text.columns import USUAL_NAMES, Columns, fold, listing
 from flax_embed.text.delimited import Delimited
 
@@ -28,23 +29,27 @@ Record = tuple[int, dict[str, Any]]
 
 
 class Table:
-    """The wanted columns of a file, or of a data frame or a dictionary of columns.
+    """The wanted columns of a file, or of data in memory.
 
     Iterating gives every record, empty ones too, with its texts as strings. Each format has a
     source with a `header`, its `records`, and the `unit` in which messages count them.
     """
 
     def __init__(self, data: Any, columns: Columns, encoding: str = "utf-8") -> None:
-        self.name = str(data) if isinstance(data, Path) else f"the {type(data).__name__}"
+        self.name = in_memory.describe(data)
         self.columns = columns
         self._encoding = encoding
-        self._source: _Frame | _Parquet | _Json | Delimited
-        if not isinstance(data, Path):
-            self._source = _Frame(data)
+        self._data = data
+        self._source: in_memory.Frame | _Parquet | _Objects | Delimited
+        if in_memory.has_columns(data):
+            self._source = in_memory.Frame(data)
+        elif not isinstance(data, Path):
+            records = in_memory.as_records(data)
+            self._source = _Objects(self.name, "item", lambda: enumerate(records))
         elif files.suffix(data) == ".parquet":
             self._source = _Parquet(data)
         elif files.suffix(data) in TYPED_SUFFIXES:
-            self._source = _Json(data, encoding)
+            self._source = _json_objects(data, encoding)
         else:
             self._source = Delimited(data, columns, encoding)
         self.header = self._source.header
@@ -66,18 +71,41 @@ class Table:
         records = itertools.islice(self._source.records({"any": name}), _SAMPLE_RECORDS)
         return [cells["any"] for _, cells in records]
 
+    def cells(self, names: Mapping[str, str]) -> Iterator[Record]:
+        """Yields every record's cells in some other columns, under the keys of `names`."""
+        return self._source.records(names)
+
     def class_names(self, name: str) -> list[str]:
-        """Returns what a column's numbers stand for, if the file says."""
-        return self._source.class_names(name) if isinstance(self._source, _Parquet) else []
+        """Returns what a column's numbers stand for, if the data says."""
+        if isinstance(self._source, _Parquet):
+            return self._source.class_names(name)
+        return in_memory.feature_names(self._data, name)
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether cells may be lists."""
+        return not isinstance(self._source, Delimited)
+
+    @property
+    def schema(self) -> Any:
+        """The Arrow schema of a Parquet file, or else None."""
+        return self._source.schema if isinstance(self._source, _Parquet) else None
+
+    def whole_records(self) -> Iterator[dict[str, Any]]:
+        """Yields every record with all of its cells, by column and as they are stored."""
+        return self._source.whole_records()
 
     def locate(self, number: int) -> str:
         """Says where a record is, for a message."""
         return f"{self.name}, {self._source.unit} {number}"
 
-    def announce(self) -> None:
-        """Says which columns are read, and which are left."""
+    def announce(self, labels: Sequence[str] = ()) -> None:
+        """Says which columns are read, and which are left. `labels` have a column each."""
         taken = ", ".join(f"{role} from {name!r}" for role, name in self.names.items())
-        left = [name for name in self.header if name.strip() and name not in self.names.values()]
+        if labels:
+            taken += f", labels from {listing(labels)}"
+        used = {*self.names.values(), *labels}
+        left = [name for name in self.header if name.strip() and name not in used]
         logger.info("%s: %s%s", self.name, taken, f"; not using {listing(left)}" if left else "")
 
     def __iter__(self) -> Iterator[Record]:
@@ -109,42 +137,6 @@ class Table:
         return "" if missing else str(cell)
 
 
-def is_frame(data: object) -> bool:
-    """Whether iterating over `data` would give column names or records, and not texts."""
-    has_columns = hasattr(type(data), "columns") or hasattr(type(data), "column_names")
-    return has_columns or isinstance(data, Mapping)
-
-
-class _Frame:
-    """Columns in memory: a dictionary, or a data frame of pandas, Polars, Arrow or `datasets`."""
-
-    unit = "row"
-
-    def __init__(self, data: Any) -> None:
-        keys = data
-        if not isinstance(data, Mapping):
-            keys = data.column_names if hasattr(type(data), "column_names") else data.columns
-        self._data = data
-        self._keys = {str(key): key for key in keys}
-        self.header = [str(key) for key in keys]
-        self._column = cache(self._as_list)  # A column may be an iterator, which is read only once.
-
-    def _as_list(self, name: str) -> Sequence[Any]:
-        column = self._data[self._keys[name]]
-        if isinstance(column, str | bytes | Mapping) or not isinstance(column, Iterable):
-            raise InputError(f"The column {name!r} is a {type(column).__name__}, not a list.")
-        if hasattr(column, "isna"):  # pandas has several kinds of missing value.
-            return column.astype(object).mask(column.isna(), None).tolist()  # type: ignore[attr-defined]
-        return column.to_pylist() if hasattr(column, "to_pylist") else list(column)
-
-    def records(self, names: Mapping[str, str]) -> Iterator[Record]:
-        columns = [self._column(name) for name in names.values()]
-        if len(set(map(len, columns))) > 1:
-            raise InputError(f"The columns {list(names.values())} differ in length.")
-        for number, cells in enumerate(zip(*columns, strict=True)):
-            yield number, dict(zip(names, cells, strict=True))
-
-
 class _Parquet:
     unit = "row"
 
@@ -154,8 +146,9 @@ class _Parquet:
         files.check_file(path)
         self._path = path
         with self._reading():
-            self._file = pyarrow.parquet.ParquetFile(path)
-            self.header = self._file.schema_arrow.names
+            self._file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+            self.schema = self._file.schema_arrow
+        self.header = self.schema.names
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -173,32 +166,39 @@ class _Parquet:
             for number, cells in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
                 yield number, {role: cells[name] for role, name in names.items()}
 
+    def whole_records(self) -> Iterator[dict[str, Any]]:
+        return (cells for _, cells in self.records({name: name for name in self.header}))
+
     def class_names(self, name: str) -> list[str]:
         """The `datasets` library keeps them in the file's metadata."""
-        stored = json.loads((self._file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        stored = json.loads((self.schema.metadata or {}).get(b"huggingface", "{}"))
         feature = stored.get("info", {}).get("features", {}).get(name, {})
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
         return [str(name) for name in feature.get("names", [])]
 
 
-class _Json:
-    """JSON records, whose keys may differ. The header is the keys of the first few."""
+def _json_objects(path: Path, encoding: str) -> "_Objects":
+    if (array := files.read_json_array(path, encoding)) is None:
+        return _Objects(str(path), "line", lambda: files.read_json_lines(path, encoding))
+    return _Objects(str(path), "record", lambda: enumerate(array, 1))
 
-    def __init__(self, path: Path, encoding: str) -> None:
-        self._path = path
-        self._encoding = encoding
-        self._array = files.read_json_array(path, encoding)
-        self.unit = "line" if self._array is None else "record"
+
+class _Objects:
+    """JSON records or dictionaries, whose keys may differ. The header is that of the first few."""
+
+    def __init__(self, name: str, unit: str, read: Callable[[], Iterator[tuple[int, Any]]]) -> None:
+        self._name = name
+        self._read = read
+        self.unit = unit
         keys = [key for _, r in itertools.islice(self._objects(), _SAMPLE_RECORDS) for key in r]
         self.header = list({fold(key): key for key in keys}.values())
 
     def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        if self._array is None:
-            records = files.read_json_lines(self._path, self._encoding)
-        else:
-            records = enumerate(self._array, 1)
-        for number, record in records:
+        for number, record in self._read():
             yield number, record if isinstance(record, dict) else {"text": record}
+
+    def whole_records(self) -> Iterator[dict[str, Any]]:
+        return (record for _, record in self._objects())
 
     def records(self, names: Mapping[str, str]) -> Iterator[Record]:
         for number, record in self._objects():
@@ -215,5 +215,5 @@ class _Json:
         if role in ("any", "pair") or not record:  # Some writers leave out what is empty.
             return None
         raise InputError(
-            f"{self._path}, {self.unit} {number}, has no {name!r}; it has {listing(list(record))}."
+            f"{self._name}, {self.unit} {number}, has no {name!r}; it has {listing(list(record))}."
         )

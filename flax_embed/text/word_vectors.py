@@ -13,6 +13,7 @@ from flax_embed._base.errors import InputError
 from flax_embed._base.files import open_bytes, suffix
 from flax_embed._base.overwriting import check_replaceable, holds_npy_vectors
 from flax_embed._base.storage import PathLike, local_path, replacing, write_text
+from flax_embed.text.result_files import spreadsheet_text
 
 _BLOCK_BYTES = 1 << 24
 _HEADER = re.compile(rb"\s*(\d+)[ \t]+(\d+)\s*")
@@ -192,7 +193,7 @@ def _write_labels(vectors: Path, words: Sequence[str]) -> Path:
     """Writes the projector's labels, before the file of `vectors` is replaced."""
     path = vectors.with_suffix(".metadata.tsv")
     # A leading quote keeps a spreadsheet from running a token such as "=1+1".
-    text = "".join(re.sub(r"^(?=[=+\-@].)", "'", word) + "\n" for word in words)
+    text = "".join(spreadsheet_text(word) + "\n" for word in words)
 
     def holds_labels(path: Path) -> bool:
         old = path.read_text(encoding="utf-8")

@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 import os
 import tempfile
 from functools import partial
@@ -15,7 +14,6 @@ from flax_embed._base.files import read_lines
 from flax_embed._base.streams import chunked
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 
 
 def _random_minilm(corpus: Path, folder: Path) -> Path:
@@ -95,38 +93,6 @@ def doctor(args: argparse.Namespace) -> None:
                 ),
             }
             compare(f"doctor {name}", sides, args.rounds, warm_up=False)
-
-
-def _finetune(train: Path, valid: Path) -> Work:
-    def work() -> object:
-        with tempfile.TemporaryDirectory() as out:
-            process(*COMMAND, "finetune", BERT_TINY, train, "--valid", valid, "--out", out)()
-            return _best(Path(out))
-
-    return work
-
-
-def _best(run: Path) -> str:
-    records = [json.loads(line) for line in read_lines(run / "metrics.jsonl")]
-    return f"{max(r.get('valid_f1', r.get('valid_accuracy', 0)) for r in records):.4f}"
-
-
-def finetune(args: argparse.Namespace) -> None:
-    if not args.labelled:
-        raise SystemExit("The finetune row needs --labelled TRAIN VALID.")
-    train, valid = args.labelled
-    sides = {OURS: partial(_finetune, train, valid)} | {
-        f"transformers, rate {rate:g}": partial(
-            process, PEERS, "finetune", BERT_TINY, train, valid, rate
-        )
-        for rate in args.peer_rates or (1e-4, 3e-4, 1e-3)
-    }
-    compare(
-        f"Fine-tuning BERT-Tiny on {train.name}, and the best held-out score",
-        sides,
-        args.rounds,
-        warm_up=False,
-    )
 
 
 def _tokenize(path: Path, *, ours: bool) -> Work:

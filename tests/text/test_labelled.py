@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import flax_embed as fe
 from flax_embed.text.columns import Columns
-from flax_embed.text.labelled import read_labelled
+from flax_embed.text.labelled_reading import read_labelled
 
 USUAL = dict.fromkeys(("text", "pair", "label"))
 
@@ -208,12 +208,7 @@ def test_unambiguous_labels_give_the_task(tmp_path, labels, task):
         (["12.5%", "3%"], "line 2: the label '12.5%'"),
         (["$1,250.50", "$3"], "line 2: the label"),
         (["1.5 kg", "2.25 kg"], "line 2: the label"),
-        (["0,18", "3", "2,7,9"], "line 4: '2,7,9' looks like several"),
-        (["loan", "card|fee"], "line 3.*several"),
-        (["card", "fee", "card + fee"], "line 4.*several"),
         ([f"{13 * n} ms" for n in range(30)], "occur once"),
-        (["card", "card; fee"], "line 3.*several"),
-        (["['a', 'b']", "['b']"], "line 2.*several"),
     ],
 )
 def test_ambiguous_labels_are_an_error(tmp_path, labels, message):
@@ -231,7 +226,7 @@ def test_a_minus_sign_is_read(tmp_path):
     assert with_labels(tmp_path, ["−0.5", "1"]).numbers() == [-0.5, 1]
 
 
-@pytest.mark.parametrize(("label", "message"), [("NaN", "got nan"), ('["a"]', "Multi-label")])
+@pytest.mark.parametrize(("label", "message"), [("NaN", "needs one label"), ('{"a": 1}', "dict")])
 def test_a_json_label_that_is_not_one_value_is_named(tmp_path, label, message):
     content = f'{{"text": "a", "label": 1}}\n{{"text": "b", "label": {label}}}'
     with pytest.raises(fe.InputError, match=f"line 2.*{message}"):

@@ -10,7 +10,7 @@ from seqeval import metrics
 import flax_embed as fe
 from flax_embed.text.columns import Columns
 from flax_embed.text.entities import Scheme, entity_f1
-from flax_embed.text.labelled import read_labelled
+from flax_embed.text.labelled_reading import read_labelled
 from support import SCHEMES, in_seqeval_s_letters
 
 USUAL = dict.fromkeys(("text", "pair", "label"))
@@ -65,7 +65,7 @@ def test_a_tag_column_that_is_unclear_is_asked_for(tmp_path, content):
 def test_a_column_of_conll_u_is_named_by_its_number(tmp_path):
     data = read(tmp_path, "a.conllu", CONLL_U, label="4")
     assert (data.words, data.tags) == ([["Al", "'s", "cat"]], [["PROPN", "PART", "NOUN"]])
-    again = read_labelled(data.path, Columns.for_model(data.columns, **USUAL))
+    again = read_labelled(data.source, Columns.for_model(data.columns, **USUAL))
     assert again.tags == data.tags
 
 

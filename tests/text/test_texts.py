@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import flax_embed as fe
 from flax_embed._base import files
 from flax_embed.text.columns import Columns
-from flax_embed.text.labelled import Texts
+from flax_embed.text.unlabelled import Texts
 
 ONE = Columns({"text": None})
 

@@ -15,7 +15,9 @@ from flax_embed._base.storage import write_text
 from flax_embed.diagnostics.checks.untrained import centred_units
 from flax_embed.diagnostics.findings import Finding
 from flax_embed.diagnostics.report import charts
+from flax_embed.diagnostics.scorecard import SCORE_NAMES
 
+_SCORES = {f"valid_{key}": name for key, name in SCORE_NAMES.items() if key != "rmse"}
 _LOSSES = {
     "loss": "training",
     "valid_sample_loss": "held out",
@@ -42,27 +44,37 @@ def is_report(path: Path) -> bool:
 
 
 def write_page(path: Path, **content: Any) -> None:
-    """Writes the page, from its `title`, `findings`, `charts`, map `points` and ids' `name`."""
+    """Writes the page, from the values that page.html names."""
     template = jinja2.Template(_template(), autoescape=True, trim_blocks=True)
     write_text(path, well_formed(template.render(content)))
 
 
-def draw_charts(
-    table: np.ndarray,
-    positions: np.ndarray | None,
-    counts: np.ndarray | None,
-    records: Sequence[Mapping[str, float]],
-) -> dict[str, str]:
-    """Returns the charts that there is data for, by title, as SVG in Base64."""
-    norms = np.sqrt(np.einsum("ij,ij->i", table, table, dtype=np.float64))
+def _embedded(drawn: Mapping[str, str | None]) -> dict[str, str]:
+    """Returns the charts that there was data for, by title, as SVG in Base64."""
+    return {title: base64.b64encode(svg.encode()).decode() for title, svg in drawn.items() if svg}
+
+
+def draw_curves(records: Sequence[Mapping[str, float]]) -> dict[str, str]:
+    """Draws how a run went."""
     drawn = {
+        "Held-out scores": charts.curves(records, _SCORES, "score"),
         "Loss": charts.curves(records, _LOSSES, "loss"),
         "Gradients": charts.curves(records, _GRADIENTS, "norm", log=True),
+    }
+    return _embedded(drawn)
+
+
+def draw_charts(
+    table: np.ndarray, positions: np.ndarray | None, counts: np.ndarray | None
+) -> dict[str, str]:
+    """Draws the token and position embeddings."""
+    norms = np.sqrt(np.einsum("ij,ij->i", table, table, dtype=np.float64))
+    drawn = {
         "Embedding norms": charts.norm_histogram(norms),
         "Norm against frequency": charts.norm_by_frequency(norms, counts),
         "Position similarity": None if positions is None else charts.position_similarity(positions),
     }
-    return {title: base64.b64encode(svg.encode()).decode() for title, svg in drawn.items() if svg}
+    return _embedded(drawn)
 
 
 def map_tokens(

@@ -11,7 +11,8 @@ from flax_embed.data.masking import evaluation_examples, unigram_log_probabiliti
 from flax_embed.data.tokenized import tokenize
 from flax_embed.encoder import surgery
 from flax_embed.inference.growing import with_matched_bias
-from flax_embed.inference.model import load
+from flax_embed.inference.loading import load_to_train
+from flax_embed.inference.model import Model
 from flax_embed.runner import recipe
 from flax_embed.runner.opening import Run
 from flax_embed.runner.plan import setting_values
@@ -39,14 +40,18 @@ class Adaptation:
       model: The copy.
       held_out: Text on which to compare the two.
       length: The sequence length to train and compare at.
+      training_tokens: How many there are to train on, once `set_up` has counted them.
     """
 
-    def __init__(self, run: Run, source: PathLike, corpus: Paths, valid: Paths | None) -> None:
+    def __init__(
+        self, run: Run, source: Model | PathLike, corpus: Paths, valid: Paths | None
+    ) -> None:
         self._run = run
+        self.training_tokens = 0
         self._data = CorpusData(run, corpus, valid)
         self.held_out = self._data.hold_out_text()
         run.folder.depends_on(self._data.digests())
-        self.original = load(source, revision=run.inputs.revision)
+        self.original = load_to_train(source, revision=run.inputs.revision)
         self.original.masked_lm_encoder()  # Refuses a model with another head.
         self.model = dataclasses.replace(self.original)
         self._add_tokens(run.asked.apply(recipe.NewTokens()))
@@ -85,6 +90,7 @@ class Adaptation:
         """Plans masked-LM training, in which the new tokens move first."""
         model, task = self.model, self._data.task(self.model.tokenizer, self.length)
         self._check_long_documents(task)
+        self.training_tokens = task.size.tokens
         model.encoder = surgery.copied(model.encoder)  # Training reuses its arrays.
         specs, first_new = (*self._specs, task.masking), self.original.tokenizer.size
         return self._run.set_up(task, model.config, lambda _: model, specs, first_new)

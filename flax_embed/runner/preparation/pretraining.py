@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from flax import nnx
 from jax.sharding import Mesh
@@ -11,7 +12,8 @@ from flax_embed._base.files import check_file
 from flax_embed.encoder import surgery
 from flax_embed.encoder.config import EncoderConfig
 from flax_embed.encoder.initialisation import start_at_unigram
-from flax_embed.inference.model import Model, load
+from flax_embed.inference.loading import load_to_train
+from flax_embed.inference.model import Model
 from flax_embed.runner import recipe
 from flax_embed.runner.opening import Run
 from flax_embed.runner.preparation.corpus_data import CorpusData
@@ -27,13 +29,16 @@ from flax_embed.text.tokenizers.wordpiece import corpus_tokenizer
 logger = logging.getLogger(__name__)
 
 
-def prepare_pretraining(run: Run, corpus: Paths, valid: Paths | None) -> Setup[MaskedLM]:
-    """Reads the corpus, and learns or loads what the run starts from."""
+def prepare_pretraining(
+    run: Run, corpus: Paths, valid: Paths | None, from_model: Any = None
+) -> Setup[MaskedLM]:
+    """Reads the corpus, and learns or loads what the run starts from, unless that is a `Model`."""
     data = CorpusData(run, corpus, valid)
     run.folder.depends_on(data.digests())
     start = run.asked.apply(recipe.StartingPoint())
     if start.from_model is not None:
-        return _continued(run, data, load(start.from_model, revision=run.inputs.revision))
+        source = from_model if isinstance(from_model, Model) else start.from_model
+        return _continued(run, data, load_to_train(source, run.inputs.revision))
     if word_vectors := run.asked.get("word_vectors", ""):
         check_file(Path(word_vectors))
     tokenizer = with_terms(_tokenizer(run, data, start), data.terms)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 # The values of `finetune --task`. They are imported on use, so that `--help` loads no JAX.
 TASKS = {
     "classification": f"{__name__}.text_labels:Classification",
+    "multi_label": f"{__name__}.text_labels:MultiLabel",
     "regression": f"{__name__}.text_labels:Regression",
     "tagging": f"{__name__}.tagging:Tagging",
 }

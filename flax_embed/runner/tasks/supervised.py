@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Iterable
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from flax import nnx
@@ -18,6 +18,9 @@ from flax_embed.data.batch import Batch
 from flax_embed.data.examples import Example, collate, pack_examples
 from flax_embed.data.randomness import random_bits, shuffled_indices
 from flax_embed.data.splits import random_tenth
+from flax_embed.diagnostics import scorecard
+from flax_embed.diagnostics.assessment import Assessment
+from flax_embed.diagnostics.baseline import Baseline
 from flax_embed.encoder import surgery
 from flax_embed.encoder.encoder import Encoder
 from flax_embed.encoder.losses import task_loss
@@ -51,11 +54,13 @@ class SupervisedTask(abc.ABC, Generic[Data]):
 
     Attributes:
       head: The kind of head that it trains, which also says how its files are read.
-      main_score: The key of `score` that picks the step to keep.
+      main_score: The score that picks the step to keep.
+      constant_name: What the baseline that ignores the text is called.
     """
 
     head: ClassVar[LabelledTask]
     main_score: ClassVar[str]
+    constant_name: ClassVar[str] = "majority"
     token_counts: np.ndarray | None = None
 
     def __init__(self, model: Model, splits: Splits[Data], run: Run) -> None:
@@ -65,7 +70,7 @@ class SupervisedTask(abc.ABC, Generic[Data]):
         self.metric: str | None = f"valid_{self.main_score}"
         examples = self.examples()
         if not examples:
-            raise InputError(f"{splits.train.path} holds no text that the tokenizer knows.")
+            raise InputError(f"{splits.train.source} holds no text that the tokenizer knows.")
         self.announce(model)
         self._pack(examples)
         self.size = DataSize(len(self._sequences), examples=len(examples))
@@ -78,10 +83,36 @@ class SupervisedTask(abc.ABC, Generic[Data]):
     def examples(self) -> list[Example]:
         """Calls `give_head`, and returns the training examples."""
 
-    @staticmethod
+    @classmethod
     @abc.abstractmethod
-    def score(model: Model, data: Data, reader: Reader) -> dict[str, float]:
-        """Returns the task's figures, which are always those of `predict`'s own output."""
+    def assess(cls, model: Model, data: Data, reader: Reader) -> Assessment:
+        """Compares the labels with `predict`'s own output."""
+
+    @classmethod
+    @abc.abstractmethod
+    def fit_baseline(cls, data: Data, names: tuple[str, ...]) -> Baseline:
+        """Fits the simple models, with the same outputs as the head."""
+
+    @classmethod
+    @abc.abstractmethod
+    def assess_baselines(
+        cls, fitted: Baseline | None, data: Data, names: tuple[str, ...]
+    ) -> dict[str, Assessment]:
+        """Assesses each simple model. If none was `fitted`, the constant is that of `data`."""
+
+    @classmethod
+    def scores(cls, model: Model, data: Data, found: Assessment) -> dict[str, Any]:
+        """Returns what `finetune` and `evaluate` say of a model, beside its baselines."""
+        names, stored = model.config.labels, model.provenance.baseline
+        fitted = Baseline.from_bytes(stored) if stored else None
+        rivals = cls.assess_baselines(
+            fitted if fitted and fitted.labels == names else None, data, names
+        )
+        return {
+            **found.scores,
+            "columns": dict(data.columns),
+            **scorecard.compared(found, rivals, cls.main_score),
+        }
 
     @staticmethod
     def hold_out(data: Data) -> np.ndarray:
@@ -106,10 +137,16 @@ class SupervisedTask(abc.ABC, Generic[Data]):
         data = self.splits.whole
         names = data.classes()
         if len(names) < 2:
-            raise InputError(
-                f"{data.path} has one label, {names.pop()!r}: there is nothing to learn."
-            )
+            found = f"one label, {names.pop()!r}" if names else "no label"
+            raise InputError(f"{data.source} has {found}: there is nothing to learn.")
         return tuple(sorted({*names, *more}, key=lambda n: (len(n) if n.isdigit() else 0, n)))
+
+    def starting_model(self) -> Model:
+        """Returns the model at step 0, with the baselines that it will be set beside."""
+        model = self.model
+        fitted = self.fit_baseline(self.splits.train, model.config.labels)
+        model.provenance = dataclasses.replace(model.provenance, baseline=fitted.to_bytes())
+        return model
 
     def _pack(self, examples: list[Example]) -> None:
         """Packs the examples once, into sequences no longer than the longest example needs."""
@@ -139,11 +176,11 @@ class SupervisedTask(abc.ABC, Generic[Data]):
     def evaluate(self, encoder: Encoder) -> Record:
         precision = self.run.asked.get("precision", self.run.hardware.precision)
         model = dataclasses.replace(self.model, encoder=self.export(encoder), precision=precision)
-        return {f"valid_{name}": value for name, value in self.held_out_scores(model).items()}
+        return {f"valid_{name}": value for name, value in self.held_out(model).scores.items()}
 
     def export(self, encoder: Encoder) -> Encoder:
         return self._used.widen(encoder)
 
-    def held_out_scores(self, model: Model) -> dict[str, float]:
-        """Returns `score` on the held-out examples."""
-        return self.score(model, self.splits.held_out, model.reader())
+    def held_out(self, model: Model) -> Assessment:
+        """Assesses a model on the held-out examples."""
+        return self.assess(model, self.splits.held_out, model.reader())

@@ -3,16 +3,20 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from flax_embed._base.streams import chunked
 from flax_embed.data.examples import Example, token_examples
+from flax_embed.diagnostics import baseline
+from flax_embed.diagnostics.assessment import Assessment, Entity, assess_entities
+from flax_embed.diagnostics.baseline import Baseline
 from flax_embed.inference.model import Model
 from flax_embed.inference.texts import Reader
 from flax_embed.runner.tasks.supervised import SupervisedTask
-from flax_embed.text.entities import Scheme, Span, entity_f1, trimmed
+from flax_embed.text.entities import Scheme, Span, trimmed
 from flax_embed.text.labelled import TaggedSentences
 from flax_embed.text.tokenizers.extending import is_unspaced
 from flax_embed.text.tokenizers.retiring import without_tokens
@@ -22,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 _CROSSING_SHARE = 0.1  # Of a token's uses. Rarer crossings may be slips in the tags.
 _ROUNDS = 5
+_WORD_COST = 40  # To the baseline, a tagged word costs as much as this many characters of a text.
+_CHUNK_WORDS = 100_000
 
 
 class TaggedTokens(NamedTuple):
@@ -64,26 +70,70 @@ class Tagging(SupervisedTask[TaggedSentences]):
         reader.report()
         return examples
 
-    @staticmethod
-    def score(model: Model, data: TaggedSentences, reader: Reader) -> dict[str, float]:
-        """An entity is right if its label and its characters are. `accuracy` counts words."""
-        own, files = Scheme(model.config.labels), Scheme(data.classes())
+    @classmethod
+    def assess(cls, model: Model, data: TaggedSentences, reader: Reader) -> Assessment:
+        own = Scheme(model.config.labels)
         results = model.predictions((text for text, _ in data.sentences), reader)
-        predicted, gold, right = [], [], []
-        for (text, spans), tags, result in zip(data.sentences, data.tags, results, strict=True):
-            predicted.append([(e["label"], e["start"], e["end"]) for e in result["entities"]])
-            gold.append(
-                [
-                    (label, *trimmed(text, spans[first][0], spans[last][1]))
-                    for label, first, last in files.entities(tags)
-                ]
-            )
+        entities, tags = [], []
+        for (_, spans), result in zip(data.sentences, results, strict=True):
+            entities.append([Entity(*map(e.get, Entity._fields)) for e in result["entities"]])
             words = result["words"]
-            guesses = own.retag(
-                [w["tag"] for w in words], [(w["start"], w["end"]) for w in words], spans
-            )
-            right += [guess == tag for guess, tag in zip(guesses, tags, strict=True)]
-        return {"f1": entity_f1(predicted, gold), "accuracy": float(np.mean(right))}
+            located = [(word["start"], word["end"]) for word in words]
+            tags.append(own.retag([word["tag"] for word in words], located, spans))
+        return _judge(data, entities, tags)
+
+    @classmethod
+    def fit_baseline(cls, data: TaggedSentences, names: tuple[str, ...]) -> Baseline:
+        sizes = [_WORD_COST * len(words) for words in data.words]
+        sample = data.subset(baseline.affordable(sizes, len(names)))
+        counts = baseline.word_counts(sample.words)
+        return Baseline.fit(counts, _tag_ids(sample, names), names, balanced=False)
+
+    @classmethod
+    def assess_baselines(
+        cls, fitted: Baseline | None, data: TaggedSentences, names: tuple[str, ...]
+    ) -> dict[str, Assessment]:
+        if fitted is None:
+            names = tuple(sorted(data.classes()))
+        constant = (
+            fitted.constant if fitted else baseline.constant(_tag_ids(data, names), len(names))
+        )
+        guesses = {cls.constant_name: [[names[constant.argmax()]] * len(w) for w in data.words]}
+        if fitted:
+            chunks = map(baseline.word_counts, chunked(data.words, len, _CHUNK_WORDS))
+            ids = (index for counts in chunks for index in fitted.outputs(counts).argmax(1))
+            guesses["tfidf"] = [[names[next(ids)] for _ in words] for words in data.words]
+        scheme = Scheme(names)
+        return {
+            key: _judge(data, _entities(data, tags, scheme), tags) for key, tags in guesses.items()
+        }
+
+
+def _tag_ids(data: TaggedSentences, names: Sequence[str]) -> np.ndarray:
+    ids = {name: index for index, name in enumerate(names)}
+    return np.array([ids[tag] for tags in data.tags for tag in tags])
+
+
+def _entities(data: TaggedSentences, tags: list[list[str]], scheme: Scheme) -> list[list[Entity]]:
+    """Returns the entities that a tag for each of the file's words marks."""
+    return [
+        [
+            Entity(label, *trimmed(text, spans[first][0], spans[last][1]))
+            for label, first, last in scheme.entities(own)
+        ]
+        for (text, spans), own in zip(data.sentences, tags, strict=True)
+    ]
+
+
+def _judge(
+    data: TaggedSentences, entities: list[list[Entity]], tags: list[list[str]]
+) -> Assessment:
+    gold = _entities(data, data.tags, Scheme(data.classes()))
+    right = [
+        a == b for both in zip(tags, data.tags, strict=True) for a, b in zip(*both, strict=True)
+    ]
+    texts = [text for text, _ in data.sentences]
+    return assess_entities(texts, gold, entities, accuracy=float(np.mean(right)))
 
 
 def crossing_tokens(data: TaggedSentences, scheme: Scheme, reader: Reader) -> list[int]:

@@ -1,54 +1,131 @@
-"""One label for each text or pair: a class, or a number."""
+"""Labels for a whole text or pair: a class, any number of classes, or a number."""
 
+import abc
+import collections
 import logging
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from flax_embed._base.errors import InputError
 from flax_embed.data.examples import Example
 from flax_embed.data.splits import stratified_tenth
+from flax_embed.diagnostics import assessment, baseline
+from flax_embed.diagnostics.assessment import Assessment
+from flax_embed.diagnostics.baseline import Baseline
 from flax_embed.encoder import surgery
 from flax_embed.encoder.encoder import Encoder
 from flax_embed.inference.model import Model
 from flax_embed.inference.texts import Reader
 from flax_embed.runner.tasks.supervised import SupervisedTask
 from flax_embed.text.columns import listing
-from flax_embed.text.labelled import LabelledTexts
+from flax_embed.text.labelled import LabelledTexts, MultiLabelledTexts, Text
 
 logger = logging.getLogger(__name__)
 
+Data = TypeVar("Data", LabelledTexts, MultiLabelledTexts)
 
-class Classification(SupervisedTask[LabelledTexts]):
+
+class TextTask(SupervisedTask[Data]):
+    """A subclass says how labels become numbers, and how outputs are compared with those."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def targets(data: Data, names: Sequence[str]) -> np.ndarray:
+        """Returns each text's label as the head's outputs stand for it, or raises."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def judge(
+        texts: Sequence[Text], targets: np.ndarray, outputs: np.ndarray, names: Sequence[str], /
+    ) -> Assessment:
+        """Compares outputs with targets."""
+
+    def examples(self) -> list[Example]:
+        names = self.class_names()
+        self.give_head(names)
+        self.targets(self.splits.held_out, names)  # Refuses a label that training lacks.
+        return self.windows(self.targets(self.splits.train, names))
+
+    def windows(self, targets: np.ndarray) -> list[Example]:
+        """Returns every window of every training text, with that text's target."""
+        reader = self.model.reader()
+        chunks = reader.in_chunks(self.splits.train.texts)
+        texts = (text for chunk in chunks for text in reader.whole_texts(chunk))
+        examples = [
+            example._replace(labels=target)
+            for windows, target in zip(texts, targets[:, None], strict=True)
+            for example, _ in windows
+        ]
+        reader.report()
+        return examples
+
+    @classmethod
+    def assess(cls, model: Model, data: Data, reader: Reader) -> Assessment:
+        names = model.config.labels
+        targets = cls.targets(data, names)
+        outputs = np.concatenate(list(model.outputs(data.texts, reader)), dtype=float)
+        return cls.judge(data.texts, targets, outputs, names)
+
+    @classmethod
+    def fit_baseline(cls, data: Data, names: tuple[str, ...]) -> Baseline:
+        sizes = [len("".join(text)) for text in data.texts]
+        sample = data.subset(baseline.affordable(sizes, len(names)))
+        counts = baseline.text_counts(sample.texts, subwords=baseline.are_short(sample.texts))
+        return Baseline.fit(counts, cls.targets(sample, names), names)
+
+    @classmethod
+    def assess_baselines(
+        cls, fitted: Baseline | None, data: Data, names: tuple[str, ...]
+    ) -> dict[str, Assessment]:
+        targets = cls.targets(data, names)
+        constant = fitted.constant if fitted else baseline.constant(targets, len(names))
+        outputs = {cls.constant_name: np.broadcast_to(constant, (len(data), len(names)))}
+        if fitted:
+            outputs["tfidf"] = fitted.outputs_for(data.texts)
+        return {key: cls.judge(data.texts, targets, x, names) for key, x in outputs.items()}
+
+
+class Classification(TextTask[LabelledTexts]):
     """Accuracy would not see a rare class, so macro-F1 picks the step to keep."""
 
     head = "classification"
     main_score = "macro_f1"
-
-    def examples(self) -> list[Example]:
-        self.give_head(self.class_names())
-        _label_ids(self.splits.held_out, self.model)  # Refuses a label that training lacks.
-        return _examples(self.splits.train, _label_ids(self.splits.train, self.model), self.model)
+    judge = staticmethod(assessment.assess_classes)
 
     @staticmethod
-    def score(model: Model, data: LabelledTexts, reader: Reader) -> dict[str, float]:
-        from scipy import special
-        from sklearn import metrics
-
-        labels = _label_ids(data, model)
-        logits = np.concatenate(list(model.outputs(data.texts, reader)), dtype=float)
-        log_probabilities = special.log_softmax(logits, axis=1)
-        return {
-            "accuracy": float(metrics.accuracy_score(labels, logits.argmax(1))),
-            "macro_f1": float(metrics.f1_score(labels, logits.argmax(1), average="macro")),
-            "loss": float(-log_probabilities[np.arange(len(labels)), labels].mean()),
-        }
+    def targets(data: LabelledTexts, names: Sequence[str]) -> np.ndarray:
+        return _label_ids(data, [[label] for label in data.labels], names)
 
     @staticmethod
     def hold_out(data: LabelledTexts) -> np.ndarray:
         return stratified_tenth(np.array(data.labels, object), classes=True)
 
 
-class Regression(SupervisedTask[LabelledTexts]):
+class MultiLabel(TextTask[MultiLabelledTexts]):
+    """Most labels are too rare in a held-out tenth for macro-F1, so micro-F1 picks the step."""
+
+    head = "multi_label"
+    main_score = "micro_f1"
+    judge = staticmethod(assessment.assess_label_sets)
+
+    @staticmethod
+    def targets(data: MultiLabelledTexts, names: Sequence[str]) -> np.ndarray:
+        marks = np.zeros((len(data), len(names)), bool)
+        owners = np.repeat(np.arange(len(data)), list(map(len, data.labels)))
+        marks[owners, _label_ids(data, data.labels, names)] = True
+        return marks
+
+    @staticmethod
+    def hold_out(data: MultiLabelledTexts) -> np.ndarray:
+        """Each text counts as an example of its rarest label."""
+        counts = collections.Counter(name for names in data.labels for name in names)
+        rarest = [min(names, key=counts.__getitem__, default="") for names in data.labels]
+        return stratified_tenth(np.array(rarest, object), classes=True)
+
+
+class Regression(TextTask[LabelledTexts]):
     """It trains on standardised labels, since a new head could never reach ones such as 900.
 
     Spearman's correlation would not see a wrong scale, so R² picks the step to keep.
@@ -56,6 +133,17 @@ class Regression(SupervisedTask[LabelledTexts]):
 
     head = "regression"
     main_score = "r2"
+    constant_name = "mean"
+
+    @staticmethod
+    def targets(data: LabelledTexts, names: Sequence[str]) -> np.ndarray:
+        return np.array(data.numbers())
+
+    @staticmethod
+    def judge(
+        texts: Sequence[Text], targets: np.ndarray, outputs: np.ndarray, names: Sequence[str]
+    ) -> Assessment:
+        return assessment.assess_values(texts, targets, outputs[:, 0])
 
     def examples(self) -> list[Example]:
         values, before = np.array(self.splits.train.numbers()), self.model.encoder
@@ -65,7 +153,7 @@ class Regression(SupervisedTask[LabelledTexts]):
         if self.model.encoder is before:  # A regressor's head is in the labels' own unit.
             factor, shift = 1 / self._stddev, -self._mean / self._stddev
             self.model.encoder = _rescaled_head(before, factor, shift)
-        return _examples(self.splits.train, (values - self._mean) / self._stddev, self.model)
+        return self.windows((values - self._mean) / self._stddev)
 
     @staticmethod
     def label_scale(values: np.ndarray) -> tuple[float, float]:
@@ -76,23 +164,6 @@ class Regression(SupervisedTask[LabelledTexts]):
         return _rescaled_head(super().export(encoder), self._stddev, self._mean)
 
     @staticmethod
-    def score(model: Model, data: LabelledTexts, reader: Reader) -> dict[str, float]:
-        from scipy import stats
-
-        labels = np.array(data.numbers())
-        predicted = np.concatenate(list(model.outputs(data.texts, reader)), dtype=float)[:, 0]
-        ranked = np.ptp(predicted) > 0 and np.ptp(labels) > 0
-        squared_error = np.square(predicted - labels).mean()
-        return {
-            "spearman": float(stats.spearmanr(predicted, labels).statistic if ranked else 0),
-            "rmse": float(np.sqrt(squared_error)),
-            "rmse_of_mean": float(labels.std()),
-            # scikit-learn's is the same for all steps, or NaN, where the labels are all alike.
-            "r2": float(1 - squared_error / (labels.var() if np.ptp(labels) else 1)),
-            "loss": float(squared_error),
-        }
-
-    @staticmethod
     def hold_out(data: LabelledTexts) -> np.ndarray:
         return stratified_tenth(np.array(data.numbers()), classes=False)
 
@@ -101,28 +172,16 @@ class Regression(SupervisedTask[LabelledTexts]):
         logger.info("Task: %s", model.config.task)
 
 
-def _label_ids(data: LabelledTexts, model: Model) -> np.ndarray:
-    ids = {name: index for index, name in enumerate(model.config.labels)}
-    for index, label in enumerate(data.labels):
-        if label not in ids:
+def _label_ids(data: Data, labels: Sequence[Sequence[str]], names: Sequence[str]) -> np.ndarray:
+    """Returns the ids of all texts' labels, end to end."""
+    ids = {name: index for index, name in enumerate(names)}
+    for index, own in enumerate(labels):
+        if unknown := [label for label in own if label not in ids]:
             raise InputError(
-                f"{data.place(index)}, has the label {label!r}. "
-                f"The model's labels are {listing(model.config.labels)}."
+                f"{data.place(index)}, has the label {unknown[0]!r}. "
+                f"The model's labels are {listing(names)}."
             )
-    return np.array([ids[label] for label in data.labels])
-
-
-def _examples(data: LabelledTexts, labels: np.ndarray, model: Model) -> list[Example]:
-    """Returns every window of every text, with that text's label."""
-    reader = model.reader()
-    texts = (text for chunk in reader.in_chunks(data.texts) for text in reader.whole_texts(chunk))
-    examples = [
-        example._replace(labels=label)
-        for windows, label in zip(texts, labels[:, None], strict=True)
-        for example, _ in windows
-    ]
-    reader.report()
-    return examples
+    return np.array([ids[label] for own in labels for label in own], int)
 
 
 def _rescaled_head(encoder: Encoder, factor: float, shift: float) -> Encoder:

@@ -26,7 +26,7 @@ from flax_embed.jobs.predict import predict_file
 from flax_embed.runner.tasks import tagging, text_labels
 from flax_embed.text.columns import Columns
 from flax_embed.text.entities import Scheme
-from flax_embed.text.labelled import read_labelled
+from flax_embed.text.labelled_reading import read_labelled
 from flax_embed.text.tokenizers.domain import train_tokenizer
 from flax_embed.text.tokenizers.extending import with_terms
 from flax_embed.text.tokenizers.retiring import without_tokens

@@ -138,3 +138,15 @@ def collate(groups: Sequence[Sequence[Example]], length: int, slots: int, *, pad
             start += len(example.ids)
             slot += len(example.targets)
     return Batch(rows, targets, labels, weights)
+
+
+def drop_tokens(batch: Batch, dropped: np.ndarray, *, pad_id: int) -> Batch:
+    """Takes tokens out, but never a target. The others close up, and keep their positions."""
+    dropped = dropped.copy()
+    np.put_along_axis(dropped, batch.targets, False, axis=1)
+    order = np.argsort(dropped, axis=1, stable=True)
+    padding = Rows(pad_id, 0, 0, 0)
+    blanked = (np.where(dropped, blank, x) for x, blank in zip(batch.rows, padding, strict=True))
+    rows = Rows(*(np.take_along_axis(x, order, axis=1) for x in blanked))
+    moved = np.take_along_axis(dropped.cumsum(1, dtype=np.int32), batch.targets, axis=1)
+    return batch._replace(rows=rows, targets=batch.targets - moved)

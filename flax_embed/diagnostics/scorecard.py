@@ -22,7 +22,7 @@ SCORE_NAMES = {
     "rmse": "RMSE",
 }
 _CLEAR_GAIN = 0.03
-_CLEAR_FALL = 0.9
+_CLEAR_FALL = 0.8
 _BASELINES = {"tfidf": "TF-IDF linear model", "majority": "majority class", "mean": "mean value"}
 
 

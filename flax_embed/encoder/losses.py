@@ -45,7 +45,12 @@ def sample_classes(
 
 
 def task_loss(
-    model: Encoder, batch: Batch, rngs: nnx.Rngs | None = None, *, negatives: int = 0
+    model: Encoder,
+    batch: Batch,
+    rngs: nnx.Rngs | None = None,
+    *,
+    negatives: int = 0,
+    label_smoothing: float = 0.0,
 ) -> tuple[Array, Array]:
     """Computes the loss of the model's own head: squared error for regression, else cross-entropy.
 
@@ -57,6 +62,8 @@ def task_loss(
       rngs: Turns dropout on, and with `negatives` the sampled softmax.
       negatives: If not 0, the cross-entropy is estimated over the batch's labels and at least so
         many other classes.
+      label_smoothing: The share of a class's probability that is spread over all of the classes.
+        It takes the whole softmax, whatever `negatives` is.
 
     Returns:
       The weighted sum of the losses, and the sum of the weights.
@@ -69,11 +76,14 @@ def task_loss(
       total, count = task_loss(encoder, training_batch(packed, step=0))
       loss = total / count
     """
-    losses = with_auto_axes(partial(_losses, negatives=negatives), model, batch, rngs)
+    each = partial(_losses, negatives=negatives, smoothing=label_smoothing)
+    losses = with_auto_axes(each, model, batch, rngs)
     return (losses * batch.weights).sum(), batch.weights.sum()
 
 
-def _losses(model: Encoder, batch: Batch, rngs: nnx.Rngs | None, *, negatives: int) -> Array:
+def _losses(
+    model: Encoder, batch: Batch, rngs: nnx.Rngs | None, *, negatives: int, smoothing: float
+) -> Array:
     def own_losses(weights: tuple[Array, Array], x: Array, labels: Array) -> Array:
         return token_losses(x, *weights, labels, model.compute)
 
@@ -84,6 +94,10 @@ def _losses(model: Encoder, batch: Batch, rngs: nnx.Rngs | None, *, negatives: i
     if outputs is not None and outputs.independent:
         logits = model.logits(batch.rows, batch.targets, rngs=rngs)
         return optax.sigmoid_binary_cross_entropy(logits, batch.labels).sum(-1)
+    if smoothing:
+        logits = model.logits(batch.rows, batch.targets, rngs=rngs)
+        wanted = optax.smooth_labels(jax.nn.one_hot(batch.labels, logits.shape[-1]), smoothing)
+        return optax.softmax_cross_entropy(logits, wanted)
     readout = model.readout(batch.rows, batch.targets, rngs=rngs)
     labels = batch.labels
     if negatives and rngs is not None:

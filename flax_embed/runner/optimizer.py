@@ -1,6 +1,7 @@
 """The optimiser that a plan describes."""
 
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,14 @@ def make_optimizer(spec: Optimization, compute: Compute) -> optax.GradientTransf
     )
     if spec.layer_decay != 1:
         optimizer = optim.layerwise_decay(optimizer, spec.layer_decay)
+    if spec.head_rate != 1:
+        faster = optax.masked(optax.scale(spec.head_rate), partial(map_named, _is_output_layer))
+        optimizer = optax.chain(optimizer, faster)
     return optimizer
+
+
+def _is_output_layer(path: str, _: Array) -> bool:
+    return path in ("head/table", "head/bias")
 
 
 def new_tokens_first(

@@ -95,7 +95,7 @@ def resolve(
     sequence = recipe.sequence_length(asked, hardware, model)
     length = sequence.max_length
     batching = recipe.batching(asked, hardware, data, length)
-    budget = recipe.budget(asked, hardware, data, length, batching.batch_size)
+    budget = recipe.budget(asked, hardware, data, model, length, batching.batch_size)
     has_new_tokens = 0 < first_new_token < model.vocab_size
     return Plan(
         asked=asked,
@@ -104,7 +104,7 @@ def resolve(
         preparation=(sequence, *preparation),
         first_new_token=first_new_token,
         seed=asked.apply(recipe.Inputs()).seed,
-        optimization=recipe.optimization(asked, hardware, model),
+        optimization=recipe.optimization(asked, hardware, model, data),
         batching=batching,
         budget=budget,
         schedule=recipe.schedule(asked, budget.steps, has_new_tokens=has_new_tokens),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from flax_embed._base import options
 from flax_embed._base.options import MOST_TOKENS
+from flax_embed._base.outputs import Outputs
 from flax_embed.encoder.config import SIZES, EncoderConfig
 from flax_embed.runner.settings import Command, Overrides, Setting, Spec, setting
 from flax_embed.runner.tasks import TASKS
@@ -27,6 +28,7 @@ class DataSize(NamedTuple):
     sequences: int
     tokens: int = 0
     examples: int = 0
+    pairs: bool = False
 
 
 def from_scratch(asked: Overrides) -> bool:
@@ -288,6 +290,44 @@ def masking(asked: Overrides, hardware: "Hardware") -> Masking:
     return asked.apply(Masking(mask_rate=0.15, negatives=0))
 
 
+class Supervision(Spec):
+    """How `finetune` starts a new head, and what its examples count for."""
+
+    pooling: options.Pooling = setting()
+    """What a new head reads. But for ModernBERT, mean starts [CLS]'s last attention out even.
+
+    Default: mean; cls for pairs and with --freeze, but for ModernBERT.
+    """
+    head_init: options.HeadInit = setting()
+    """The dense layer of a new head. Default: identity; pretrained for pairs and with --freeze."""
+    token_dropout: float = setting(ge=0, lt=1)
+    """Share of the tokens to leave out of a text at each step.
+
+    Default: 0.1; 0 for pairs and multi-label.
+    """
+    label_smoothing: float = setting(ge=0, lt=1)
+    """Share of a label's probability to spread over all. Default: 0.1 past ten classes, else 0."""
+    class_balance: float = setting(0.67, ge=0, le=1)
+    """Weight a rare class up to this fraction of an even share of the loss; 0 for none."""
+
+
+def supervision(asked: Overrides, model: EncoderConfig, *, pairs: bool) -> Supervision:
+    """BERT's pretraining taught `[CLS]` and the pooler to compare two texts, not to sum one up.
+
+    One of several labels often rests on a single word, so no token is dropped there.
+    """
+    independent = model.outputs is not None and model.outputs.independent
+    one_class = model.outputs == Outputs()
+    as_pretrained = pairs or "freeze" in asked
+    defaults = Supervision(
+        pooling="cls" if as_pretrained and not model.head_norm else "mean",
+        head_init="pretrained" if as_pretrained or model.head_norm else "identity",
+        token_dropout=0.0 if pairs or independent else 0.1,
+        label_smoothing=0.1 if one_class and len(model.labels) > 10 else 0.0,
+    )
+    return asked.apply(defaults)
+
+
 class Optimization(Spec):
     """The optimiser, at its peak learning rate."""
 
@@ -300,8 +340,10 @@ class Optimization(Spec):
 
     Default in train: 2e-3 · √(128 / width), half for bert above tiny; with --from, as in adapt.
     Default in adapt: 3e-5 at base, rising to 3e-4 at tiny.
-    Default in finetune: 3e-5 at base, rising to 3e-4 at tiny; twice that for tagging.
+    Default in finetune: 3e-5 at base; at tiny, from 3e-4 for two classes to 1e-3 for many.
     """
+    head_rate: float = setting(gt=0, only="finetune")
+    """Factor on the output layer's learning rate. Default: 10; 1 for pairs."""
     weight_decay: float = setting(0.01, ge=0)
     """Weight decay, never on norms and biases."""
     clip_norm: float = setting(1.0, ge=0)
@@ -328,7 +370,24 @@ class Optimization(Spec):
     """Regular expression for the paths of weights to freeze."""
 
 
-def optimization(asked: Overrides, hardware: "Hardware", model: EncoderConfig) -> Optimization:
+def _smallness(model: EncoderConfig) -> float:
+    """Returns how many times a model's layers and width go into those of `base`: 36 at `tiny`."""
+    return 12 * 768 / (model.num_layers * model.features)
+
+
+def _pretrained_learning_rate(model: EncoderConfig) -> float:
+    """A small model has to move further to learn many classes, or tags, than to tell two apart."""
+    rate = 3e-5 * _smallness(model) ** (2 / 3)
+    if model.labels:
+        outputs = len(model.labels) if model.has_pooled_head else math.inf
+        most = max(_smallness(model) ** (1 / 3), 1 if model.has_pooled_head else 2)
+        rate *= min(math.sqrt(max(outputs / 2, 1)), most)
+    return float(f"{rate:.1g}")
+
+
+def optimization(
+    asked: Overrides, hardware: "Hardware", model: EncoderConfig, data: DataSize
+) -> Optimization:
     """Muon at a high learning rate for a new model, and a gentle AdamW for a pretrained one."""
     if from_scratch(asked):
         shape = architecture(asked, hardware)
@@ -336,18 +395,18 @@ def optimization(asked: Overrides, hardware: "Hardware", model: EncoderConfig) -
         defaults = Optimization(
             optimizer="muon",
             muon_head=True,
+            head_rate=1.0,
             learning_rate=round((1e-3 if deep_post_norm else 2e-3) * _width_factor(shape), 5),
             # Informed embeddings should move slowly, and random ones fast.
             embedding_rate=0.75 if initialization(asked, shape).init == "contexts" else 3.0,
             embedding_warmup=0,
         )
         return asked.apply(defaults)
-    rate = float(f"{3e-5 * (12 * 768 / (model.num_layers * model.features)) ** (2 / 3):.1g}")
-    tags_tokens = bool(model.labels) and not model.has_pooled_head
     defaults = Optimization(
         optimizer="adamw",
         muon_head=False,
-        learning_rate=2 * rate if tags_tokens else rate,
+        learning_rate=_pretrained_learning_rate(model),
+        head_rate=10.0 if data.examples and not data.pairs else 1.0,
         embedding_rate=1.0,
         embedding_warmup=100,
     )
@@ -366,7 +425,7 @@ class Batching(Spec):
     """Packed sequences in each update, over all devices.
 
     Default: 2048 tokens on a CPU; up to 16384 on each accelerator.
-    Default in finetune: enough for 32 examples.
+    Default in finetune: enough for 32 examples, or for 16 long ones.
     """
 
 
@@ -384,7 +443,8 @@ def _wanted_sequences(asked: Overrides, hardware: "Hardware", data: DataSize, le
     would leave a small corpus only a few updates, so it shrinks until there are 2,000.
     """
     if data.examples:
-        return max(round(32 * data.sequences / data.examples), 1)
+        examples = 16 if data.tokens > 128 * data.examples else 32
+        return max(round(examples * data.sequences / data.examples), 1)
     tokens = 2048
     if not hardware.on_cpu:
         for_enough_steps = 2 ** math.floor(math.log2(_epochs(asked) * data.tokens / 2000))
@@ -407,7 +467,7 @@ class Budget(Spec):
 
     Default in train: 20 epochs, or 3 with --from; at most 10 minutes.
     Default in adapt: 5 epochs, at most 10 minutes; 0 only adds the tokens.
-    Default in finetune: 1000, but from 3 to 10 epochs.
+    Default in finetune: 2 to 30 epochs; more for few examples, many classes and a small model.
     """
     minutes: float = setting(gt=0, le=10**6, scope="free")
     """Time to train for, in place of --steps. Default: see --steps."""
@@ -420,8 +480,23 @@ class Budget(Spec):
         return limits | {"minutes": self.minutes} if self.minutes else limits
 
 
+def _finetuning_epochs(data: DataSize, model: EncoderConfig) -> float:
+    """The examples to be seen grow with the classes, and a larger model learns from fewer.
+
+    Long texts teach more each, so past three epochs a run ends at four million tokens.
+    """
+    examples = 3600 * _smallness(model) ** (1 / 3) * math.sqrt(max(len(model.labels), 2))
+    epochs = min(examples / data.examples, 4e6 / max(data.tokens, 1), 30)
+    return max(epochs, 3 if data.examples < 30_000 else 2)
+
+
 def budget(
-    asked: Overrides, hardware: "Hardware", data: DataSize, length: int, batch_size: int
+    asked: Overrides,
+    hardware: "Hardware",
+    data: DataSize,
+    model: EncoderConfig,
+    length: int,
+    batch_size: int,
 ) -> Budget:
     """Where many accelerators force a batch above the wanted size, further epochs make up."""
     per_epoch = data.sequences / batch_size
@@ -433,7 +508,7 @@ def budget(
     elif "minutes" in asked:
         steps, minutes = MOST_STEPS, asked.get("minutes", 0.0)
     elif data.examples:
-        steps = math.ceil(max(3 * per_epoch, min(1000, 10 * per_epoch)))
+        steps = math.ceil(_finetuning_epochs(data, model) * per_epoch)
     else:
         epochs: float = _epochs(asked)
         if not hardware.on_cpu and "batch_size" not in asked:
@@ -520,7 +595,7 @@ def placement(asked: Overrides, hardware: "Hardware", parameters: int, by_token:
 _OWN: dict[Command, tuple[type[Spec], ...]] = {
     "train": (StartingPoint, Architecture, Initialization, CorpusInputs, Masking),
     "adapt": (NewTokens, CorpusInputs, Masking),
-    "finetune": (Prediction, LabelledInputs),
+    "finetune": (Prediction, LabelledInputs, Supervision),
 }
 _TRAINING = (PositionExtension, Regularization, Optimization, Schedule, Placement, Inputs, Launch)
 

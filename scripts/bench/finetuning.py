@@ -1,4 +1,4 @@
-"""Default fine-tuning beside transformers' best learning rate, and beside TF-IDF on a rare class."""
+"""Default fine-tuning beside transformers' best learning rate, and beside TF-IDF."""
 
 import argparse
 import json

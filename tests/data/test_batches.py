@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flax_embed as fe
-from flax_embed.data.examples import Example, pack_examples, windows
+from flax_embed.data.examples import Example, drop_tokens, pack_examples, windows
 from flax_embed.data.masking import mask
 from flax_embed.data.randomness import permute
 from support import batch_of, tiny_tokenizer, tokenized
@@ -181,3 +181,15 @@ def test_a_batch_needs_no_history_and_splits_into_shares(tokenizer):
     for step in (5, 2, 3, 0):
         np.testing.assert_array_equal(batch(step), in_order[step])
         np.testing.assert_array_equal(batch(step, slice(2, 4)), in_order[step][2:])
+
+
+@given(lengths, st.integers(0, 99))
+def test_dropped_tokens_leave_the_others_and_the_targets_as_they_were(sizes, seed):
+    batch = batch_of([numbered(sizes)], sum(sizes) + 3)
+    batch = batch._replace(targets=batch.targets[:, ::3])
+    dropped = np.random.default_rng(seed).random(batch.rows.ids.shape) < 0.5
+    fewer = drop_tokens(batch, dropped, pad_id=PAD)
+    kept = [i for i in range(sum(sizes)) if not dropped[0, i] or i in batch.targets]
+    for before, after in zip(batch.rows, fewer.rows, strict=True):
+        assert after[0].tolist() == [*before[0, kept], *[0] * (after.size - len(kept))]
+    assert fewer.rows.ids[0, fewer.targets].tolist() == batch.rows.ids[0, batch.targets].tolist()

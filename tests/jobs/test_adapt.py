@@ -143,6 +143,7 @@ def test_the_embedding_warmup_slows_old_tokens_and_never_new_ones(factor, rate):
         embedding_warmup=1,
         embedding_warmup_factor=factor,
         muon_head=False,
+        head_rate=1.0,
     )
     optimizer = new_tokens_first(spec, Compute("float32", "cpu"), {"embed/embedding": 1}, steps=1)
     ones = {"embed": {"embedding": np.ones((2, 1), np.float32)}}

@@ -2,6 +2,7 @@ import json
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -117,3 +118,52 @@ def test_a_new_bert_classifier_starts_from_the_stored_pooler(tmp_path):
     np.testing.assert_array_equal(
         kernel.T, open_in_transformers(BERT_TINY, "none")[0].pooler.dense.weight.detach()
     )
+
+
+def test_several_labels_from_a_model_and_a_frame_in_memory(pruned_bert, tmp_path):
+    sets = [sorted({line[4:7], line.split()[-2]} & {"cat", "barn"}) for line in LINES]
+    frame, base = pd.DataFrame({"text": LINES, "labels": sets}), fe.load(pruned_bert)
+    before = base.encode(LINES[:2])
+    result = fe.finetune(base, frame, tmp_path, **SCORED_ONCE | {"steps": 60, "eval_every": 60})
+    np.testing.assert_array_equal(base.encode(LINES[:2]), before)
+    assert (result["task"], result["micro_f1"]) == ("multi_label", 1)
+    assert result["examples"] == {"train": 108, "held_out": 12}
+    model = fe.load(tmp_path)
+    assert [sorted(p["labels"]) for p in model.predict(LINES)] == sets
+    assert_matches_transformers(model, tmp_path, LINES[:1])
+    assert re.search(
+        "Base: pruned-bert.*examples: 108.*TF-IDF", (tmp_path / "README.md").read_text(), re.DOTALL
+    )
+
+    # The baseline goes with the model, until that is trained further.
+    model.save(tmp_path / "copy")
+    scores = fe.evaluate(tmp_path / "copy", list(zip(LINES, sets, strict=True)))
+    assert scores["baseline"]["tfidf"]["micro_f1"] == 1
+    assert scores["baseline"]["majority"]["accuracy"] == np.mean([not own for own in sets])
+    model.forget_uses()
+    model.save(tmp_path / "copy")
+    assert set(fe.evaluate(tmp_path / "copy", frame)["baseline"]) == {"majority", "wins", "verdict"}
+    assert not list((tmp_path / "copy").glob("*.npz"))
+
+
+def test_a_rare_class_is_weighted_up_to_two_thirds_of_an_even_share(tokenizer, tmp_path):
+    data = [("cat", "common")] * 95 + [("cat", "rare")] * 5
+    model = fe.Model(small_encoder(num_layers=1), tokenizer)
+    settings = {"steps": 80, "eval_every": 80, "learning_rate": 3e-3, "report": False}
+    fe.finetune(model, data, tmp_path, valid=data, token_dropout=0, batch_size=5, **settings)
+    (prediction,) = fe.load(tmp_path).predict(["cat"])
+    assert prediction["probability"] == pytest.approx(95 / (95 + 0.67 * 50), abs=0.02)
+
+
+def test_texts_and_a_model_in_memory_train_as_their_files_do(run, corpus, tmp_path):
+    lines, model = corpus.read_text().splitlines(), fe.load(run)
+    settings = QUICK | {"steps": 2}
+    fe.train(corpus, tmp_path / "files", from_model=run, **settings)
+    fe.train(lines, tmp_path / "memory", from_model=model, **settings)
+    files, memory = (tmp_path / name / "model.safetensors" for name in ("files", "memory"))
+    assert files.read_bytes() == memory.read_bytes()
+    assert fe.train(lines, tmp_path / "memory", from_model=model, **settings).resumed_from == 2
+    assert fe.evaluate(model, {"text": lines}) == fe.evaluate(run, corpus)
+    size = model.tokenizer.size
+    added = fe.adapt(model, ["The zebra brays."] * 50 + lines, tmp_path / "adapted", steps=0)
+    assert (added["new_tokens"] > 0, model.tokenizer.size) == (True, size)

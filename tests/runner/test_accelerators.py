@@ -35,14 +35,14 @@ def test_the_batch_and_the_budget_follow_the_corpus_and_the_devices(
     machine = hardware(platform, count)
     data = recipe.DataSize(corpus_tokens / 512, tokens=corpus_tokens)
     batch_size = recipe.batching(asked, machine, data, 512).batch_size
-    budget = recipe.budget(asked, machine, data, 512, batch_size)
+    budget = recipe.budget(asked, machine, data, None, 512, batch_size)
     assert (512 * batch_size, budget.steps, budget.minutes) == (batch_tokens, steps, 10)
 
 
 def test_a_batch_size_that_is_asked_for_stands():
     asked, data = read_overrides("adapt", batch_size=256), recipe.DataSize(256, tokens=100_000)
     assert recipe.batching(asked, hardware("gpu", 8), data, 512).batch_size == 256
-    assert recipe.budget(asked, hardware("gpu", 8), data, 512, 256).epochs == 5
+    assert recipe.budget(asked, hardware("gpu", 8), data, None, 512, 256).epochs == 5
 
 
 def test_adapt_on_accelerators_takes_as_many_steps_as_on_a_cpu(run, corpus, tmp_path, monkeypatch):

@@ -37,7 +37,11 @@ def written(folder, text):
 def shape_and_rate(config, **given):
     asked = read_overrides("train", config, **given)
     shape = recipe.architecture(asked, CPU)
-    return shape.num_heads, shape.mlp_features, recipe.optimization(asked, CPU, None).learning_rate
+    return (
+        shape.num_heads,
+        shape.mlp_features,
+        recipe.optimization(asked, CPU, None, None).learning_rate,
+    )
 
 
 def test_what_a_run_derived_is_derived_again(run):

@@ -5,10 +5,22 @@ from typing import Any
 from flax_embed.encoder.config import SIZES, EncoderConfig
 from flax_embed.runner.recipe import BUDGETS
 
+_FORMAT_2_FINETUNING = {
+    "pooling": "cls",
+    "head_init": "pretrained",
+    "head_rate": 1.0,
+    "token_dropout": 0.0,
+    "label_smoothing": 0.0,
+    "class_balance": 0.0,
+}
+
 
 def to_format_3(document: dict[str, Any]) -> dict[str, Any]:
     """Adds the tables that format 2 lacks, but for `[finished]`, which depends on the folder."""
-    return document | {"derived": _format_2_defaults(document), "data": {"first_format": 2}}
+    added = {"derived": _format_2_defaults(document), "data": {"first_format": 2}}
+    if document.get("command") == "finetune":
+        added["settings"] = _FORMAT_2_FINETUNING | document["settings"]
+    return document | added
 
 
 def _format_2_defaults(document: dict[str, Any]) -> dict[str, Any]:

@@ -43,7 +43,9 @@ def prepare_finetuning(
         long=run.asked.apply(recipe.LabelledInputs()).long,
     )
     task = _task_class(run, prediction.task)(model, splits, run)
-    return run.set_up(task, model.config, lambda _: task.starting_model(), (*specs, prediction))
+    return run.set_up(
+        task, model.config, lambda _: task.starting_model(), (*specs, prediction, task.supervision)
+    )
 
 
 def _task_class(run: Run, name: str) -> type[SupervisedTask]:

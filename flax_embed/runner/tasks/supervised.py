@@ -15,17 +15,18 @@ from flax_embed._base.errors import InputError
 from flax_embed._base.options import LabelledTask
 from flax_embed.attention.fused import LENGTH_UNIT
 from flax_embed.data.batch import Batch
-from flax_embed.data.examples import Example, collate, pack_examples
-from flax_embed.data.randomness import random_bits, shuffled_indices
+from flax_embed.data.examples import Example, collate, drop_tokens, pack_examples
+from flax_embed.data.randomness import random_bits, shuffled_indices, uniform
 from flax_embed.data.splits import random_tenth
 from flax_embed.diagnostics import scorecard
 from flax_embed.diagnostics.assessment import Assessment
 from flax_embed.diagnostics.baseline import Baseline
-from flax_embed.encoder import surgery
+from flax_embed.encoder import head_start, surgery
 from flax_embed.encoder.encoder import Encoder
 from flax_embed.encoder.losses import task_loss
 from flax_embed.inference.model import Model
 from flax_embed.inference.texts import Reader
+from flax_embed.runner import recipe
 from flax_embed.runner.opening import Run
 from flax_embed.runner.recipe import DataSize
 from flax_embed.text.columns import listing
@@ -68,12 +69,14 @@ class SupervisedTask(abc.ABC, Generic[Data]):
         self.splits = splits
         self.run = run
         self.metric: str | None = f"valid_{self.main_score}"
+        self._pairs = "pair" in splits.train.columns
         examples = self.examples()
         if not examples:
             raise InputError(f"{splits.train.source} holds no text that the tokenizer knows.")
         self.announce(model)
         self._pack(examples)
-        self.size = DataSize(len(self._sequences), examples=len(examples))
+        tokens = sum(len(example.ids) for example in examples)
+        self.size = DataSize(len(self._sequences), tokens, len(examples), self._pairs)
         self._pad_id = model.config.padding_id
         ids = np.unique(np.concatenate([example.ids for example in examples]))
         self._used = surgery.UsedEmbeddings(model.encoder, ids)
@@ -125,12 +128,22 @@ class SupervisedTask(abc.ABC, Generic[Data]):
         config = model.config
         logger.info("Task: %s, with the labels %s", config.task, listing(config.labels))
 
-    def give_head(self, labels: tuple[str, ...]) -> None:
-        """Gives the model a head with these outputs, unless it has it already."""
+    def give_head(self, labels: tuple[str, ...], bias: np.ndarray | None = None) -> None:
+        """Gives the model a head with these outputs, if it lacks one, and settles `supervision`."""
         model, rngs = self.model, nnx.Rngs(self.run.inputs.seed)
-        model.encoder = surgery.with_head(
+        encoder = surgery.with_head(
             model.encoder, self.head, labels, pooler=model.pooler, rngs=rngs
         )
+        self.supervision = recipe.supervision(self.run.asked, encoder.config, pairs=self._pairs)
+        if encoder is model.encoder:
+            return
+        if encoder.config.has_pooled_head and self.supervision.pooling == "mean":
+            encoder = head_start.with_mean_pooling(encoder)
+        elif "pooling" in self.run.asked and not self.run.folder.began_in_format_2:
+            encoder = surgery.rebuilt(encoder, pooling="cls")
+        if encoder.config.has_pooled_head and self.supervision.head_init == "identity":
+            encoder = head_start.with_identity_dense(encoder)
+        model.encoder = encoder if bias is None else head_start.with_bias(encoder, bias)
 
     def class_names(self, more: Iterable[str] = ()) -> tuple[str, ...]:
         """Returns the file's classes and some `more`, with whole numbers in their own order."""
@@ -165,13 +178,19 @@ class SupervisedTask(abc.ABC, Generic[Data]):
         )
 
     def batch(self, step: int, batch_size: int, share: slice) -> Batch:
-        *_, indices = shuffled_indices(self.size.sequences, step, batch_size, self.run.inputs.seed)
+        seed = self.run.inputs.seed
+        serials, _, indices = shuffled_indices(self.size.sequences, step, batch_size, seed)
         sequences = [self._sequences[index] for index in indices[share]]
         batch = collate(sequences, self._length, self._targets, pad_id=self._pad_id)
+        if rate := self.supervision.token_dropout:
+            draws = uniform(seed, serials[share, None], np.arange(self._length))
+            ordinary = batch.rows.ids != self.model.tokenizer.sep_id
+            ordinary &= batch.rows.ids != self.model.tokenizer.cls_id
+            batch = drop_tokens(batch, ordinary & (draws < rate), pad_id=self._pad_id)
         return batch._replace(rows=batch.rows._replace(ids=self._used.renumber(batch.rows.ids)))
 
     def loss(self, encoder: Encoder, batch: Batch, rngs: nnx.Rngs) -> tuple[Array, Array]:
-        return task_loss(encoder, batch, rngs)
+        return task_loss(encoder, batch, rngs, label_smoothing=self.supervision.label_smoothing)
 
     def evaluate(self, encoder: Encoder) -> Record:
         precision = self.run.asked.get("precision", self.run.hardware.precision)

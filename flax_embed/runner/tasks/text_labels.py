@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from flax_embed._base.errors import InputError
+from flax_embed.data.batch import Batch
 from flax_embed.data.examples import Example
 from flax_embed.data.splits import stratified_tenth
 from flax_embed.diagnostics import assessment, baseline
@@ -42,11 +43,10 @@ class TextTask(SupervisedTask[Data]):
     ) -> Assessment:
         """Compares outputs with targets."""
 
-    def examples(self) -> list[Example]:
-        names = self.class_names()
-        self.give_head(names)
-        self.targets(self.splits.held_out, names)  # Refuses a label that training lacks.
-        return self.windows(self.targets(self.splits.train, names))
+    def training_targets(self, names: Sequence[str]) -> np.ndarray:
+        """Returns the training texts' `targets`, once the held-out labels have been checked."""
+        self.targets(self.splits.held_out, names)
+        return self.targets(self.splits.train, names)
 
     def windows(self, targets: np.ndarray) -> list[Example]:
         """Returns every window of every training text, with that text's target."""
@@ -94,6 +94,19 @@ class Classification(TextTask[LabelledTexts]):
     main_score = "macro_f1"
     judge = staticmethod(assessment.assess_classes)
 
+    def examples(self) -> list[Example]:
+        names = self.class_names()
+        self.give_head(names)
+        examples = self.windows(self.training_targets(names))
+        counts = np.bincount([example.labels[0] for example in examples], minlength=len(names))
+        least = self.supervision.class_balance * counts.mean()
+        self._weights = np.maximum(least / np.maximum(counts, 1), 1, dtype=np.float32)
+        return examples
+
+    def batch(self, step: int, batch_size: int, share: slice) -> Batch:
+        batch = super().batch(step, batch_size, share)
+        return batch._replace(weights=batch.weights * self._weights[batch.labels])
+
     @staticmethod
     def targets(data: LabelledTexts, names: Sequence[str]) -> np.ndarray:
         return _label_ids(data, [[label] for label in data.labels], names)
@@ -109,6 +122,14 @@ class MultiLabel(TextTask[MultiLabelledTexts]):
     head = "multi_label"
     main_score = "micro_f1"
     judge = staticmethod(assessment.assess_label_sets)
+
+    def examples(self) -> list[Example]:
+        """Each label starts at its own odds, or the first steps would only learn to say no."""
+        names = self.class_names()
+        marks = self.training_targets(names)
+        counts = marks.sum(0)
+        self.give_head(names, bias=np.log((counts + 0.5) / (len(marks) - counts + 0.5)))
+        return self.windows(marks)
 
     @staticmethod
     def targets(data: MultiLabelledTexts, names: Sequence[str]) -> np.ndarray:
@@ -146,8 +167,7 @@ class Regression(TextTask[LabelledTexts]):
         return assessment.assess_values(texts, targets, outputs[:, 0])
 
     def examples(self) -> list[Example]:
-        values, before = np.array(self.splits.train.numbers()), self.model.encoder
-        self.splits.held_out.numbers()  # Refuses a label that is no number.
+        values, before = self.training_targets(()), self.model.encoder
         self._mean, self._stddev = self.label_scale(values)
         self.give_head(("value",))
         if self.model.encoder is before:  # A regressor's head is in the labels' own unit.

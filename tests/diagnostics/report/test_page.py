@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import flax_embed as fe
-from support import QUICK, story
+from support import QUICK, small_encoder, story
 
 HOSTILE = ["<script>alert(1)</script>", "</text><img/src=//x>", "[/bold]", "甲方"]
 
@@ -41,10 +41,12 @@ def test_a_run_leaves_a_report_whose_tokens_are_text_and_show_on_hover(visit, tm
     fe.train(tmp_path / "a.txt", tmp_path / "<b>run", **settings)
     page = visit(tmp_path / "<b>run/report.html")
     assert page.locator("h1").inner_text() == "<b>run"
-    assert page.locator("h2").all_inner_texts() == [
-        "Findings",
+    assert page.locator("h2, h3").all_inner_texts() == [
+        "Held-out scores",
+        "Training",
         "Loss",
         "Gradients",
+        "The embeddings' health",
         "Embedding norms",
         "Norm against frequency",
         "Position similarity",
@@ -56,6 +58,24 @@ def test_a_run_leaves_a_report_whose_tokens_are_text_and_show_on_hover(visit, tm
     assert last.locator("text").is_hidden()
     last.locator("circle").hover()
     assert last.locator("text").is_visible()
+
+
+def test_a_fine_tuned_model_s_report_starts_with_its_task(visit, tokenizer, tmp_path):
+    data = [(text, label) for text in HOSTILE for label in HOSTILE[:2]]
+    model = fe.Model(small_encoder(num_layers=1), tokenizer)
+    fe.finetune(model, data, tmp_path, valid=data, steps=1)
+    page = visit(tmp_path / "report.html")
+    assert page.locator("h2").all_inner_texts() == [
+        "Held-out scores",
+        "Commonest confusions",
+        "Most confident mistakes",
+        "Each label, weakest first",
+        "Training",
+        "The embeddings' health",
+    ]
+    # Each text has both labels, so it is wrong just once.
+    assert sorted(page.locator(".texts td:first-child").all_inner_texts()) == sorted(HOSTILE)
+    assert page.locator("script").count() == 0
 
 
 @pytest.mark.parametrize("fill", [np.nan, 0.0, 1.0])

@@ -30,6 +30,8 @@ FAMILIES = {
 
 def random_folder(folder, tokenizer, family="bert", task="masked_lm", *, save=None, **changes):
     labels = {"num_labels": 1 if task == "regression" else 3}
+    if task == "multi_label":
+        labels["problem_type"] = "multi_label_classification"
     config = transformers.AutoConfig.for_model(
         family, **SIZES | FAMILIES[family] | labels | changes
     )

@@ -1,4 +1,7 @@
-"""The simple models that a fine-tuned one has to beat: a constant, and a linear one on TF-IDF."""
+"""The simple models that a fine-tuned one has to beat: a constant, and a linear one on TF-IDF.
+
+scikit-learn is imported on use, since it would add a second to `predict`.
+"""
 
 import dataclasses
 import io
@@ -6,15 +9,10 @@ import itertools
 import json
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
-from sklearn.feature_extraction import FeatureHasher
-from sklearn.linear_model import Ridge
-from sklearn.preprocessing import normalize
-from sklearn.svm import LinearSVC
 
 from flax_embed._base.streams import chunked
 from flax_embed.data.randomness import random_bits
@@ -31,7 +29,13 @@ _SHORT_TEXT = 400  # Mean characters. In longer texts, parts of words add only t
 _MOST_WEIGHTS = 2**22
 _MOST_CHARACTERS = 2**24
 _MOST_WORK = 2**29  # Characters times outputs, which the time to fit follows.
-_HASHER = FeatureHasher(_BUCKETS, input_type="string", alternate_sign=False, dtype=np.float32)
+
+
+def _hashed(terms: Iterable[list[str]]) -> Any:
+    from sklearn.feature_extraction import FeatureHasher
+
+    hasher = FeatureHasher(_BUCKETS, input_type="string", alternate_sign=False, dtype=np.float32)
+    return hasher.transform(terms)
 
 
 def _words(text: str) -> list[str]:
@@ -49,13 +53,15 @@ def _character_ngrams(word: str) -> list[str]:
 
 def _subword_counts(texts: list[list[str]]) -> Any:
     """Hashes each distinct word's character n-grams only once."""
+    from scipy import sparse
+
     ids: dict[str, int] = {"": 0}
     columns = [ids.setdefault(word, len(ids)) for words in texts for word in words]
     starts = np.cumsum([0, *map(len, texts)])
     words = sparse.csr_matrix(
         (np.ones(len(columns), np.float32), columns, starts), (len(texts), len(ids))
     )
-    return words @ _HASHER.transform(map(_character_ngrams, ids))
+    return words @ _hashed(map(_character_ngrams, ids))
 
 
 def are_short(texts: Sequence[Text]) -> bool:
@@ -67,9 +73,9 @@ def text_counts(texts: Sequence[Text], *, subwords: bool) -> Counts:
     """Counts words and bigrams, a Chinese character being a word. A pair's are shared or not."""
     if not all(isinstance(text, str) for text in texts):
         pairs = [[set(_with_bigrams(_words(part))) for part in text] for text in texts]
-        return [_HASHER.transform(map(_compared, pairs))]
+        return [_hashed(map(_compared, pairs))]
     words = [_words(str(text)) for text in texts]
-    counts = [_HASHER.transform(map(_with_bigrams, words))]
+    counts = [_hashed(map(_with_bigrams, words))]
     return [*counts, _subword_counts(words)] if subwords else counts
 
 
@@ -99,7 +105,7 @@ def word_counts(sentences: Sequence[Sequence[str]]) -> Counts:
                     f"# {word.istitle()} {word.isupper()} {word.isalpha()}",
                 ]
 
-    return [_HASHER.transform(described())]
+    return [_hashed(described())]
 
 
 def affordable(sizes: Sequence[int], outputs: int) -> list[int]:
@@ -184,6 +190,9 @@ class Baseline:
 
 
 def _tfidf(counts: Counts, features: np.ndarray, idf: np.ndarray) -> Any:
+    from scipy import sparse
+    from sklearn.preprocessing import normalize
+
     blocks = []
     for number, matrix in enumerate(counts):
         if (own := features // _BUCKETS == number).any():
@@ -196,6 +205,8 @@ def _tfidf(counts: Counts, features: np.ndarray, idf: np.ndarray) -> Any:
 def _linear_model(
     x: Any, targets: np.ndarray, count: int, balanced: bool
 ) -> tuple[np.ndarray, np.ndarray]:
+    from sklearn.linear_model import Ridge
+
     if targets.dtype.kind == "f":
         ridge = Ridge(solver="sparse_cg").fit(x, targets)
         return ridge.coef_[:, None].astype(np.float32), np.array([ridge.intercept_])
@@ -209,6 +220,8 @@ def _linear_model(
 
 def _svm(x: Any, classes: np.ndarray, count: int, balanced: bool) -> tuple[np.ndarray, np.ndarray]:
     """Returns weights and a bias for each of `count` classes. One with no example never wins."""
+    from sklearn.svm import LinearSVC
+
     present = np.unique(classes)
     weights, bias = np.zeros((x.shape[1], count), np.float16), np.full(count, -1e4)
     if len(present) == 1:

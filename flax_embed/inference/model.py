@@ -137,7 +137,8 @@ class Model:
         own = self.config.outputs
         if own is not None and suits(own):
             return self._in_precision()
-        needed = " or ".join(name for name, outputs in OUTPUTS.items() if suits(outputs))
+        *others, last = (name for name, outputs in OUTPUTS.items() if suits(outputs))
+        needed = f"{', '.join(others)} or {last}" if others else last
         has = "no head" if own is None else f"a {self.config.task} head"
         command = "train --from" if suits(OUTPUTS["masked_lm"]) else "finetune"
         raise InputError(

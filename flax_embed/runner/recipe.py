@@ -303,7 +303,7 @@ class Supervision(Spec):
     token_dropout: float = setting(ge=0, lt=1)
     """Share of the tokens to leave out of a text at each step.
 
-    Default: 0.1; 0 for pairs and multi-label.
+    Default: 0.1 for classes and tags, but for pairs; else 0.
     """
     label_smoothing: float = setting(ge=0, lt=1)
     """Share of a label's probability to spread over all. Default: 0.1 past ten classes, else 0."""
@@ -314,15 +314,16 @@ class Supervision(Spec):
 def supervision(asked: Overrides, model: EncoderConfig, *, pairs: bool) -> Supervision:
     """BERT's pretraining taught `[CLS]` and the pooler to compare two texts, not to sum one up.
 
-    One of several labels often rests on a single word, so no token is dropped there.
+    One of several labels often rests on a single word, and a number would be drawn towards the
+    mean, so no token is dropped there.
     """
-    independent = model.outputs is not None and model.outputs.independent
     one_class = model.outputs == Outputs()
+    categorical = one_class or not model.has_pooled_head
     as_pretrained = pairs or "freeze" in asked
     defaults = Supervision(
         pooling="cls" if as_pretrained and not model.head_norm else "mean",
         head_init="pretrained" if as_pretrained or model.head_norm else "identity",
-        token_dropout=0.0 if pairs or independent else 0.1,
+        token_dropout=0.1 if categorical and not pairs else 0.0,
         label_smoothing=0.1 if one_class and len(model.labels) > 10 else 0.0,
     )
     return asked.apply(defaults)

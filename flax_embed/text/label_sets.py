@@ -18,8 +18,10 @@ _PUNCTUATION = re.compile("|".join(_SEPARATORS[:3]))
 _JOINER = re.compile(r" *[ /+&] *")  # These separate only what are labels by themselves.
 _LIST = re.compile(r"\[(.*)\]", re.DOTALL)  # As pandas writes a list or an array into a cell.
 _LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s](?:[^,]*[^,\s])?)""")
-_GROUPED_DIGITS = re.compile(r"\D?\d{1,3}([, ]\d{3})+(\.\d+)?\D?")
-_DECIMAL = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
+_GROUPED_DIGITS = re.compile(r"\D?\d{1,3}([,. ]\d{3})+([.,]\d+)?\D?")
+_DECIMAL = re.compile(
+    r"([+-]?|[^\d,|]{0,4}\d+),\d+([eE][+-]?\d+|[^\d,|]{0,8})"
+)  # Perhaps with a unit.
 _MARKS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x", "是"), True)
 _MARKS |= dict.fromkeys(("0", "0.0", "false", "no", "n", "否"), False)
 
@@ -70,8 +72,8 @@ def _is_compound(cell: str, cells: Collection[str]) -> bool:
 def hold_several(cells: Sequence[str], locate: Callable[[int], str]) -> bool:
     """Whether cells hold several labels each. Cells that might be single names are an error.
 
-    They do if they are written as lists, if some have a bar and some have not, or if a name that
-    follows a separator in one cell begins another.
+    They do if they are written as lists, if some have a bar and some have not, or if in most cells
+    with a separator, a name that follows it begins another cell.
     """
     distinct = dict.fromkeys(cell for cell in cells if cell)
     lists = [_listed(cell) for cell in distinct]
@@ -89,6 +91,7 @@ def hold_several(cells: Sequence[str], locate: Callable[[int], str]) -> bool:
             positions[name].add(position if len(names) > 1 else None)
     bars_vary = len({cell.count("|") for cell in narrow.values()}) > 1
     doubtful = None
+    votes = []
     for cell, names in parts.items():
         if _GROUPED_DIGITS.fullmatch(cell) or _DECIMAL.fullmatch(cell):
             continue
@@ -96,10 +99,12 @@ def hold_several(cells: Sequence[str], locate: Callable[[int], str]) -> bool:
         numbers = len(names) > 2 and all(map(str.isdigit, names))
         leading = any(positions[name] & {0, None} for name in names[1:])
         moving = len(names) > 1 and any(len(positions[name]) > 1 for name in names)
-        if (bar and bars_vary) or (leading and narrow[cell][0] not in "[("):
-            return True
+        if len(names) > 1:
+            votes.append((bar and bars_vary) or (leading and narrow[cell][0] not in "[("))
         if bar or numbers or moving or _is_compound(cell, distinct):
             doubtful = doubtful or cell
+    if 2 * sum(votes) > len(votes):
+        return True
     if doubtful:
         raise InputError(
             f"{locate(cells.index(doubtful))}: {doubtful!r} could be several labels, or one. Pass "
@@ -133,7 +138,7 @@ def indicator_columns(samples: Mapping[str, Sequence[str]]) -> list[str]:
             found.append(name)
         elif len(set(filled)) < len(filled) or any(re.fullmatch(r"-?\d*\.\d+", c) for c in filled):
             return []
-    return found if len(found) > 1 else []
+    return found if sum(any(samples[name]) for name in found) > 1 else []
 
 
 def from_indicators(

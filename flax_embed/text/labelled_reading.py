@@ -163,5 +163,6 @@ def _with_a_column_each(
     _checked(data)
     several = set(map(len, sets)) != {1} if outputs is None else outputs.independent
     if several:
-        return MultiLabelledTexts(**vars(data), headings=tuple(headings))
+        filled = (label for label in headings if any(written[label] for written in marks))
+        return MultiLabelledTexts(**vars(data), headings=tuple(filled))
     return _with_single_labels(data, {})

@@ -94,7 +94,11 @@ def test_misuse_is_named(model, call, message):
     [
         ("none", "masked_lm_encoder", "a masked_lm head, and the model has no head.*train --from"),
         ("tagging", "masked_lm_encoder", "a masked_lm head, and the model has a tagging head"),
-        ("masked_lm", "finetuned_encoder", "classification or regression or tagging.*finetune"),
+        (
+            "masked_lm",
+            "finetuned_encoder",
+            "classification, multi_label, regression or tagging.*finetune",
+        ),
     ],
 )
 def test_the_wrong_head_is_named_with_the_command_that_trains_one(tokenizer, task, method, message):

@@ -174,3 +174,26 @@ def test_a_declaration_is_all_that_a_new_setting_needs(monkeypatch, tmp_path):
     assert RunFolder(out, read_overrides("finetune")).overrides.values["label_smoothing"] == 0.3
     with pytest.raises(fe.InputError, match=r"label_smoothing was 0\.3, now 0\.2"):
         RunFolder(out, read_overrides("finetune", label_smoothing=0.2))
+
+
+@pytest.mark.parametrize(
+    ("size", "classes", "examples", "tokens", "learning_rate", "epochs"),
+    [
+        ("tiny", 77, 9000, 16, 1e-3, 12_000 * 77**0.5 / 9000),
+        ("tiny", 2, 100, 16, 3e-4, 30),
+        ("tiny", 2, 60_000, 16, 3e-4, 2),
+        ("tiny", 23, 2000, 400, 1e-3, 5),
+        ("base", 4, 1000, 16, 3e-5, 7.2),
+        ("base", 4, 9000, 16, 3e-5, 3),
+    ],
+)
+def test_fine_tuning_s_defaults_are_as_documented(
+    size, classes, examples, tokens, learning_rate, epochs
+):
+    labels = tuple(map(str, range(classes)))
+    model = fe.EncoderConfig.preset(
+        "bert", size, vocab_size=9, task="classification", labels=labels
+    )
+    asked, data = read_overrides("finetune"), recipe.DataSize(examples, examples * tokens, examples)
+    assert recipe.optimization(asked, CPU, model, data).learning_rate == learning_rate
+    assert recipe.budget(asked, CPU, data, model, 512, 1).epochs == pytest.approx(epochs, rel=0.01)

@@ -67,6 +67,7 @@ def test_every_spelling_gives_the_same_sets(tmp_path_factory, more):
         (["c", "sql", "c sql"], "multi_label", [("c",), ("sql",), ("c", "sql")]),
         (["late fee", ""], "multi_label", [("late fee",), ()]),
         (["loan", "card|fee"], "classification", ["loan", "card|fee"]),
+        (["12,5%", "5%", "1 250,5", "5"], None, ["12,5%", "5%", "1 250,5", "5"]),
         (["Toys", "Arts, Crafts"], None, ["Toys", "Arts, Crafts"]),
     ],
 )
@@ -80,6 +81,7 @@ def test_cells_are_split_as_they_were_meant(tmp_path, cells, task, expected):
         ["Home|Lamps", "Home|Beds"],
         ["Yes", "Yes, always"],
         ["card", "fee", "card + fee"],
+        ["Texas", "Paris, Texas", "Paris, France", "Rome, Italy"],
         ["[0, 10]", "[10, 20]"],
         ["0,18", "3", "2,7,9"],
     ],

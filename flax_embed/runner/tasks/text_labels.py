@@ -127,6 +127,8 @@ class MultiLabel(TextTask[MultiLabelledTexts]):
         """Each label starts at its own odds, or the first steps would only learn to say no."""
         names = self.class_names()
         marks = self.training_targets(names)
+        if not marks.any():
+            raise InputError(f"No text in {self.splits.train.source} has any of its labels.")
         counts = marks.sum(0)
         self.give_head(names, bias=np.log((counts + 0.5) / (len(marks) - counts + 0.5)))
         return self.windows(marks)

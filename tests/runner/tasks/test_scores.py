@@ -22,7 +22,6 @@ from tokenizers import decoders, models, pre_tokenizers
 import flax_embed as fe
 from flax_embed.data.splits import stratified_tenth
 from flax_embed.inference import texts
-from flax_embed.jobs.predict import predict_file
 from flax_embed.runner.tasks import tagging, text_labels
 from flax_embed.text.columns import Columns
 from flax_embed.text.entities import Scheme
@@ -141,7 +140,7 @@ def test_a_tagger_s_f1_is_seqeval_s_of_predict_on_raw_text(tmp_path, kind, langu
     gold = [by_character(len(sentence[0]), gold_entities(*sentence)) for sentence in held_out]
     assert 0.9 < result["f1"] == pytest.approx(metrics.f1_score(gold, guessed))
     assert result["f1"] < 1
-    assert predict_file(model, tmp_path / "valid.conll") == predictions
+    assert fe.predict(model, tmp_path / "valid.conll")["predictions"] == predictions
 
     text, name = (
         ("王在北京大学工作。", "北京大学")
@@ -231,7 +230,7 @@ def test_a_saved_model_reads_as_it_was_trained(pairs):
     model, frame = fe.load(folder / "out"), pandas.DataFrame(rows)
     scores = fe.evaluate(folder / "out", folder / "a.csv")
     predictions = model.predict(frame)
-    assert predictions == predict_file(model, folder / "a.csv")
+    assert predictions == fe.predict(model, folder / "a.csv")["predictions"]
     assert predictions[0] == pytest.approx(model.predict([("a b c", "cat g")])[0])
     guessed = [p["label"] for p in predictions]
     assert scores["macro_f1"] == pytest.approx(f1_score(frame["y"], guessed, average="macro"))
@@ -245,7 +244,7 @@ def test_a_model_of_pairs_refuses_single_texts(pairs, tmp_path):
     with pytest.raises(fe.InputError, match="trained on pairs"):
         model.predict(["cat"])
     with pytest.raises(fe.InputError, match="trained on pairs"):
-        predict_file(model, tmp_path / "a.txt")
+        fe.predict(model, tmp_path / "a.txt")["predictions"]
     with pytest.raises(fe.InputError, match="no column named r"):
         fe.evaluate(model, write_rows(tmp_path / "a.csv", [{"text": "cat", "label": "rare"}]))
 

@@ -99,7 +99,8 @@ def notes(result: Result) -> list[str]:
 def still_improving(records: Sequence[Mapping[str, float]], main: str) -> bool:
     """Whether a run ended on its best score, after a clear gain over its last third.
 
-    The falling learning rate alone brings a small gain, and in a loss, a steadier one.
+    The falling learning rate alone brings a small one. A score that is still 0 shows no gain, so a
+    clear fall in the loss counts too.
     """
     scored = [record for record in records if f"valid_{main}" in record]
     if len(scored) < 2:
@@ -109,7 +110,8 @@ def still_improving(records: Sequence[Mapping[str, float]], main: str) -> bool:
     best = max(record[f"valid_{main}"] for record in earlier)
     gain = last[f"valid_{main}"] - best
     lowest = min(record.get("valid_loss", 0) for record in earlier)
-    return gain >= 0 and (gain > _CLEAR_GAIN or last.get("valid_loss", 0) < _CLEAR_FALL * lowest)
+    is_best = all(record[f"valid_{main}"] <= last[f"valid_{main}"] for record in scored)
+    return is_best and (gain > _CLEAR_GAIN or last.get("valid_loss", 0) < _CLEAR_FALL * lowest)
 
 
 def still_improving_note(epochs: float) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from flax_embed._base.downloads import Source
+from flax_embed._base.errors import InputError
 from flax_embed._base.hashing import checksum
 from flax_embed._base.storage import PathLike
 from flax_embed.hub import model_card
@@ -33,8 +34,17 @@ class Provenance:
         base = Path(name).resolve().name if Path(name).is_dir() else str(name)
         if not own:
             return cls(base)
-        card = source.file(model_card.FILE)
-        file = source.file(BASELINE_FILE) if "baseline" in own else None
+        card = _optional(source, model_card.FILE)
+        file = _optional(source, BASELINE_FILE) if "baseline" in own else None
         baseline = file.read_bytes() if file else b""
         intact = checksum([baseline]) == own.get("baseline")
         return cls(base, model_card.read_own(card) if card else "", baseline if intact else b"")
+
+
+def _optional(source: Source, name: str) -> Path | None:
+    """A model loads without these files, as from a cache that never held them."""
+    try:
+        path = source.file(name)
+    except InputError:
+        return None
+    return path if path is not None and path.is_file() else None

@@ -113,6 +113,8 @@ class Columns:
         trained = self.trained.get(role, usual)
         wanted = self.named[role] or (usual if trained.isdecimal() else trained)  # As in CoNLL.
         fix = f"Name the {role} column with `{_FLAGS[role]}_column`."
+        if role == "label":
+            fix += " If each label has a column of 0 and 1, name them all, with commas between."
         if role == "text" and "label" in self.named:
             fix += " For a CoNLL file, pass `task='tagging'`."
         return InputError(f"{where} has no column named {wanted}; it has {listing(header)}. {fix}")

@@ -24,6 +24,11 @@ _DECIMAL = re.compile(
 )  # Perhaps with a unit.
 _MARKS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x", "是"), True)
 _MARKS |= dict.fromkeys(("0", "0.0", "false", "no", "n", "否"), False)
+_MOSTLY = 0.75  # A column with a few stray cells is taken too, so that those are named.
+
+
+def _folded(cell: str) -> str:
+    return fold(unicodedata.normalize("NFKC", cell))
 
 
 def _split(separator: str | re.Pattern[str], cell: str) -> list[str]:
@@ -133,10 +138,12 @@ def indicator_columns(samples: Mapping[str, Sequence[str]]) -> list[str]:
     """
     found = []
     for name, cells in samples.items():
-        filled = [fold(cell) for cell in cells if cell]
-        if name.strip() and _MARKS.keys() >= set(filled):
+        filled = [_folded(cell) for cell in cells if cell]
+        if name.strip() and sum(cell in _MARKS for cell in filled) >= _MOSTLY * len(filled):
             found.append(name)
-        elif len(set(filled)) < len(filled) or any(re.fullmatch(r"-?\d*\.\d+", c) for c in filled):
+        elif len(set(filled)) < len(filled) or any(
+            re.fullmatch(r"-?\d*\.\d*[1-9]", c) for c in filled
+        ):
             return []
     return found if sum(any(samples[name]) for name in found) > 1 else []
 
@@ -145,9 +152,9 @@ def from_indicators(
     records: Sequence[Mapping[str, str]], locate: Callable[[int], str]
 ) -> list[LabelSet]:
     """Returns the names of each record's marked columns. Blank means 0 where no cell says 0."""
-    with_zeros = {n for r in records for n, cell in r.items() if _MARKS.get(fold(cell)) is False}
+    with_zeros = {n for r in records for n, cell in r.items() if _MARKS.get(_folded(cell)) is False}
     for index, record in enumerate(records):
         for name, cell in record.items():
-            if fold(cell) not in _MARKS and (cell or name in with_zeros):
+            if _folded(cell) not in _MARKS and (cell or name in with_zeros):
                 raise InputError(f"{locate(index)}, has {cell[:40]!r} under {name!r}, not 0 or 1.")
-    return [tuple(sorted(n for n, cell in r.items() if _MARKS.get(fold(cell)))) for r in records]
+    return [tuple(sorted(n for n, cell in r.items() if _MARKS.get(_folded(cell)))) for r in records]

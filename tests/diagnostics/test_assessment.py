@@ -139,6 +139,7 @@ def test_the_verdict_is_plain(ours, wins, words, caplog):
         ([0, 0, 0], [3, 2, 1], True),
         ([0.5, 0.8, 0.805], [3, 1, 0.99], False),
         ([0.9, 0.5, 0.8], [3, 2, 1], False),
+        ([0.2, 0.3, 0.9, 0.8], [4, 3, 2, 1], False),
         ([0.5], [1], False),
     ],
 )

@@ -113,5 +113,5 @@ def test_columns_of_marks_are_not_taken_beside_what_may_be_the_label(tmp_path):
 
 @pytest.mark.parametrize("cell", ["-1", ""])
 def test_a_mark_that_is_neither_0_nor_1_is_named(tmp_path, cell):
-    with pytest.raises(fe.InputError, match=f"line 62, has '{cell}' under 'b'"):
-        read(tmp_path, "text,a,b\n" + "t,1,1\nt,1,0\n" * 30 + f"t,0,{cell}\n")
+    with pytest.raises(fe.InputError, match=f"line 12, has '{cell}' under 'b'"):
+        read(tmp_path, "text,a,b\n" + "t,1,1\nt,1,0\n" * 5 + f"t,0,{cell}\n")

@@ -29,11 +29,13 @@ class Watch:
         self.findings: dict[str, Finding] = {}
         self._recent: deque[Record] = deque(maxlen=_PATIENCE)
         self._early_norms: list[float] = []
+        self._first_loss: float | None = None
         self._scored: list[Record] = []
 
     def see(self, record: Record) -> list[Finding]:
         """Takes the next line of metrics.jsonl, and returns what is new."""
         self._recent.append(record)
+        self._first_loss = self._first_loss or record.get("loss")
         if _EMBEDDING_GRADIENT in record and len(self._early_norms) < 5:
             self._early_norms.append(record[_EMBEDDING_GRADIENT])
         found = [*self._gradients(record), *self._positions(), *self._losses(record)]
@@ -58,7 +60,9 @@ class Watch:
             return
         now = statistics.median(norms)
         usual = statistics.median(self._early_norms)
-        if now > max(_EXPLOSION_FACTOR * usual, _EXPLOSION_FLOOR):
+        # A rare class's few examples bring large gradients to a run that is learning well.
+        learning = max(self._lately("loss"), default=math.inf) < (self._first_loss or 0) / 2
+        if now > max(_EXPLOSION_FACTOR * usual, _EXPLOSION_FLOOR) and not learning:
             message = f"the token embeddings' gradient has grown from {usual:.2g} to {now:.3g}."
             fix = "Lower `--learning-rate` or `--embedding-rate`, or raise `--warmup-steps`."
             yield "exploding_gradients", f"{message} The learning rate is probably too high.", fix

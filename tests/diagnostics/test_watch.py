@@ -9,6 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import flax_embed as fe
+from flax_embed.diagnostics.watch import Watch
 from flax_embed.encoder import surgery
 from flax_embed.encoder.probe import probe
 from flax_embed.training.metrics import MetricsLog, read_metrics
@@ -54,6 +55,14 @@ def test_a_learning_rate_that_explodes_the_gradients(corpus, tmp_path, caplog):
     optimizer = {"optimizer": "adamw", "weight_decay": 0.0, "freeze": "attention|up|down|gate"}
     fe.train(corpus, tmp_path, **QUICK | schedule | optimizer)
     assert "exploding_gradients" in warned(tmp_path, caplog)
+
+
+@pytest.mark.parametrize(("loss", "warnings"), [(0.1, 0), (0.9, 1)])
+def test_large_gradients_are_no_fault_in_a_run_that_is_learning(loss, warnings):
+    watch = Watch()
+    for step, (now, norm) in enumerate([(0.7, 0.1)] * 5 + [(loss, 30)] * 3):
+        watch.see({"step": step, "loss": now, "embed/embedding/gradient_norm": norm})
+    assert len(watch.findings) == warnings
 
 
 def test_a_layer_that_blocks_the_table_s_gradient(run, corpus, tmp_path, caplog):

@@ -173,9 +173,8 @@ def assess_entities(
             near = _overlapping(entity, missed)
             ends = ", with other ends" if near and near[0].label == entity.label else ""
             confusions[near[0].label if near else NOTHING, entity.label + ends] += 1
-            context = text[max(entity.start - _CONTEXT, 0) : entity.end + _CONTEXT]
             right, wrong = (_spelled(text, entities) for entities in (near, [entity]))
-            mistakes.append(Mistake(context, right, wrong, entity.probability))
+            mistakes.append(Mistake(_context(text, entity), right, wrong, entity.probability))
     names = sorted(given | support)
     per_class = _per_class(names, *([c[name] for name in names] for c in (hits, given, support)))
     f1 = entity_f1(*([[e[:3] for e in found] for found in side] for side in (predicted, gold)))
@@ -183,6 +182,11 @@ def assess_entities(
     return Assessment(
         scores, per_class, confusions, heapq.nlargest(_MISTAKES, mistakes, lambda m: m.size)
     )
+
+
+def _context(text: str, entity: Entity) -> str:
+    start, end = max(entity.start - _CONTEXT, 0), entity.end + _CONTEXT
+    return ("…" if start else "") + text[start:end] + ("…" if end < len(text) else "")
 
 
 def _overlapping(entity: Entity, others: list[Entity]) -> list[Entity]:

@@ -61,7 +61,8 @@ class Watch:
         now = statistics.median(norms)
         usual = statistics.median(self._early_norms)
         # A rare class's few examples bring large gradients to a run that is learning well.
-        learning = max(self._lately("loss"), default=math.inf) < (self._first_loss or 0) / 2
+        losses = self._lately("loss") or [math.inf]
+        learning = statistics.median(losses) < (self._first_loss or 0) / 2
         if now > max(_EXPLOSION_FACTOR * usual, _EXPLOSION_FLOOR) and not learning:
             message = f"the token embeddings' gradient has grown from {usual:.2g} to {now:.3g}."
             fix = "Lower `--learning-rate` or `--embedding-rate`, or raise `--warmup-steps`."

@@ -77,8 +77,8 @@ def _is_compound(cell: str, cells: Collection[str]) -> bool:
 def hold_several(cells: Sequence[str], locate: Callable[[int], str]) -> bool:
     """Whether cells hold several labels each. Cells that might be single names are an error.
 
-    They do if they are written as lists, if some have a bar and some have not, or if in most cells
-    with a separator, a name that follows it begins another cell.
+    They do if they are written as lists, if some have a bar and some have not, or if in half of
+    those with a separator, a name that follows it begins another cell.
     """
     distinct = dict.fromkeys(cell for cell in cells if cell)
     lists = [_listed(cell) for cell in distinct]
@@ -108,7 +108,7 @@ def hold_several(cells: Sequence[str], locate: Callable[[int], str]) -> bool:
             votes.append((bar and bars_vary) or (leading and narrow[cell][0] not in "[("))
         if bar or numbers or moving or _is_compound(cell, distinct):
             doubtful = doubtful or cell
-    if 2 * sum(votes) > len(votes):
+    if votes and 2 * sum(votes) >= len(votes):
         return True
     if doubtful:
         raise InputError(

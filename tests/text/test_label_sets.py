@@ -16,7 +16,7 @@ from flax_embed.text.labelled_reading import read_labelled
 
 USUAL = {"text": None, "pair": None, "label": None}
 NAMES = ["card", "late fee", "贷款"]
-CERTAIN = [("card", "late fee"), ("late fee",), ("card", "贷款"), ()]
+CERTAIN = [("card", "late fee"), ("late fee",), ("card", "贷款"), ("贷款",), ()]
 
 
 def read(folder, content, name="a.csv", *, label=None, **options):

@@ -73,9 +73,8 @@ def evaluate(
             file, columns, task=task.head, known=model.config.labels, encoding=encoding
         )
         task.announce(model)
-        result = {"task": model.config.task} | task.scores(
-            model, data, task.assess(model, data, reader)
-        )
+        scores = task.scores(model, data, task.assess(model, data, reader))
+        result = {"task": model.config.task, "columns": dict(data.columns), **scores}
     reader.report()
     return result | {"texts_cut": reader.texts_cut}
 

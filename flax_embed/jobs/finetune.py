@@ -70,6 +70,7 @@ def finetune(
         result = {
             "out": str(out),
             "task": trained.plan.settings()["task"],
+            "columns": dict(task.splits.train.columns),
             "labels": list(trained.model.config.labels),
             "examples": sizes,
             "epochs": epochs,

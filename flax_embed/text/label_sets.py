@@ -19,9 +19,8 @@ _JOINER = re.compile(r" *[ /+&] *")  # These separate only what are labels by th
 _LIST = re.compile(r"\[(.*)\]", re.DOTALL)  # As pandas writes a list or an array into a cell.
 _LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s](?:[^,]*[^,\s])?)""")
 _GROUPED_DIGITS = re.compile(r"\D?\d{1,3}([,. ]\d{3})+([.,]\d+)?\D?")
-_DECIMAL = re.compile(
-    r"([+-]?|[^\d,|]{0,4}\d+),\d+([eE][+-]?\d+|[^\d,|]{0,8})"
-)  # Perhaps with a unit.
+# A number with a decimal comma, and perhaps a unit.
+_DECIMAL = re.compile(r"([+-]?|[^\d,|]{0,4}\d+),\d+([eE][+-]?\d+|[^\d,|]{0,8})")
 _MARKS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x", "是"), True)
 _MARKS |= dict.fromkeys(("0", "0.0", "false", "no", "n", "否"), False)
 _MOSTLY = 0.75  # A column with a few stray cells is taken too, so that those are named.
@@ -55,7 +54,8 @@ def split_cells(cells: Sequence[str], known: Collection[str] = ()) -> list[list[
     names = {cell: listed for cell in distinct if (listed := _listed(cell)) is not None}
     bare = [cell for cell in distinct if cell not in names]
     separator: Any = next((s for s in _SEPARATORS if any(re.search(s, c) for c in bare)), None)
-    if separator is None and any(_is_compound(cell, {*bare, *known}) for cell in bare):
+    whole = {*bare, *known}
+    if separator is None and any(_is_compound(cell, whole) for cell in bare):
         separator = _JOINER
     parts = {cell: _split(separator or r"\Z", cell) for cell in bare}
     alone = {name for split in parts.values() for name in split}.union(known)

@@ -113,7 +113,6 @@ class SupervisedTask(abc.ABC, Generic[Data]):
         )
         return {
             **found.scores,
-            "columns": dict(data.columns),
             **scorecard.compared(found, rivals, cls.main_score),
         }
 

@@ -129,7 +129,6 @@ class Baseline:
 
     Attributes:
       labels: The names of the outputs.
-      examples: How many texts or words the linear model was fitted on.
       constant: See the function of that name.
       features: The hashes that have weights, those of each matrix of `Counts` after the last's.
       idf: Their inverse document frequencies.
@@ -138,7 +137,6 @@ class Baseline:
     """
 
     labels: tuple[str, ...]
-    examples: int
     constant: np.ndarray
     features: np.ndarray
     idf: np.ndarray
@@ -160,9 +158,7 @@ class Baseline:
         x = _tfidf(counts, features, idf)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # As on convergence.
             weights, bias = _linear_model(x, targets, len(labels), balanced)
-        return cls(
-            labels, len(targets), constant(targets, len(labels)), features, idf, weights, bias
-        )
+        return cls(labels, constant(targets, len(labels)), features, idf, weights, bias)
 
     def outputs_for(self, texts: Sequence[Text]) -> np.ndarray:
         """`outputs` for texts, which are counted as in fitting, some at a time."""
@@ -186,7 +182,7 @@ class Baseline:
         """Reads what `to_bytes` wrote."""
         arrays = dict(np.load(io.BytesIO(stored), allow_pickle=False))
         labels = tuple(json.loads(arrays.pop("labels").item()))
-        return cls(labels, int(arrays.pop("examples")), **arrays)
+        return cls(labels, **arrays)
 
 
 def _tfidf(counts: Counts, features: np.ndarray, idf: np.ndarray) -> Any:
